@@ -1,0 +1,58 @@
+"""The weights of a layer's experts, and the shapes they may come in."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Experts:
+    """E two-layer MLPs, each matrix stored as [outputs, inputs].
+
+    Attributes:
+        w13: [E, 2, I, H], gate then up; [E, 2I, H] is taken too. [E, I, H] if not gated.
+        w2: [E, H, I].
+        b13: None, or w13's shape without the last axis.
+        b2: None, or [E, H].
+    """
+
+    w13: Float[Array, "E *parts I H"]
+    w2: Float[Array, "E H I"]
+    b13: Float[Array, "E *parts I"] | None = None
+    b2: Float[Array, "E H"] | None = None
+
+
+def in_parts(experts: Experts, *, gated: bool) -> Experts:
+    """Check the shapes, and give w13 as [E, parts, I, H] and b13 as [E, parts, I].
+
+    There are two parts, gate and up, or one if not gated. Backends see only this form.
+    """
+    if not isinstance(experts, Experts):
+        raise TypeError(f"experts must be an Experts(w13, w2), not {type(experts).__name__}.")
+    for name, array in vars(experts).items():
+        if array is not None and not _is_plain_float(array.dtype):
+            raise TypeError(f"{name} is {array.dtype}; it must be a float of 16 bits or more.")
+    if experts.w2.ndim != 3 or 0 in experts.w2.shape:
+        raise ValueError(f"w2 has shape {experts.w2.shape}; it must be a non-empty [E, H, I].")
+
+    count, hidden, inner = experts.w2.shape
+    parts = 2 if gated else 1
+    forms = [(count, parts, inner), (count, parts * inner)]
+    allowed = {"w13": [(*form, hidden) for form in forms], "b13": forms, "b2": [(count, hidden)]}
+    for name, shapes in allowed.items():
+        array = getattr(experts, name)
+        if array is not None and array.shape not in shapes:
+            raise ValueError(
+                f"{name} has shape {array.shape}, but w2 [E, H, I] = {experts.w2.shape} and an "
+                f"activation with gated={gated} need {' or '.join(map(str, shapes))}."
+            )
+    b13 = None if experts.b13 is None else experts.b13.reshape(forms[0])
+    return Experts(experts.w13.reshape(*forms[0], hidden), experts.w2, b13, experts.b2)
+
+
+def _is_plain_float(dtype: jnp.dtype) -> bool:
+    """An 8-bit float means nothing without its scales, so it is refused and not cast."""
+    return jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize >= 2
