@@ -26,13 +26,26 @@ class Experts:
 
 
 def in_parts(experts: Experts, *, gated: bool) -> Experts:
-    """Check the shapes, and give w13 as [E, parts, I, H] and b13 as [E, parts, I].
+    """The experts with w13 as [E, parts, I, H] and b13 as [E, parts, I].
 
     There are two parts, gate and up, or one if not gated. Backends see only this form.
     """
+    count, hidden, inner = experts.w2.shape
+    form = (count, 2 if gated else 1, inner)
+    b13 = None if experts.b13 is None else experts.b13.reshape(form)
+    return dataclasses.replace(experts, w13=experts.w13.reshape(*form, hidden), b13=b13)
+
+
+def cast_matrices(experts: Experts, dtype: jnp.dtype) -> Experts:
+    """Biases keep their dtype, as they are added to float32 sums."""
+    return dataclasses.replace(experts, w13=experts.w13.astype(dtype), w2=experts.w2.astype(dtype))
+
+
+def check_fit(x: Float[Array, "... H"], experts: Experts, *, gated: bool) -> None:
+    """Raise unless the experts' arrays agree with each other and with x."""
     if not isinstance(experts, Experts):
         raise TypeError(f"experts must be an Experts(w13, w2), not {type(experts).__name__}.")
-    for name, array in vars(experts).items():
+    for name, array in {"x": x, **vars(experts)}.items():
         if array is not None and not _is_plain_float(array.dtype):
             raise TypeError(f"{name} is {array.dtype}; it must be a float of 16 bits or more.")
     if experts.w2.ndim != 3 or 0 in experts.w2.shape:
@@ -49,8 +62,8 @@ def in_parts(experts: Experts, *, gated: bool) -> Experts:
                 f"{name} has shape {array.shape}, but w2 [E, H, I] = {experts.w2.shape} and an "
                 f"activation with gated={gated} need {' or '.join(map(str, shapes))}."
             )
-    b13 = None if experts.b13 is None else experts.b13.reshape(forms[0])
-    return Experts(experts.w13.reshape(*forms[0], hidden), experts.w2, b13, experts.b2)
+    if x.shape[-1:] != (hidden,):
+        raise ValueError(f"x has shape {x.shape}, but the experts need [..., {hidden}].")
 
 
 def _is_plain_float(dtype: jnp.dtype) -> bool:

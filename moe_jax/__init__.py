@@ -1,0 +1,54 @@
+"""A Mixture-of-Experts layer for JAX on GPUs."""
+
+from typing import TYPE_CHECKING, Any
+
+from moe_jax.activation import Activation
+from moe_jax.backends.base import Backend
+from moe_jax.experts import Experts
+from moe_jax.plan import Plan, make_plan, permute, unpermute
+from moe_jax.routing.balance import (
+    load_balance_loss,
+    sequence_balance_loss,
+    update_selection_bias,
+    z_loss,
+)
+from moe_jax.routing.capacity import apply_capacity
+from moe_jax.routing.record import Routing
+from moe_jax.runner.fused import fused_moe
+from moe_jax.runner.grouped import grouped_matmul, grouped_mlp
+from moe_jax.runner.registry import choose_backend, register_backend
+from moe_jax.runner.route import route
+
+if TYPE_CHECKING:
+    from moe_jax.nn import MoE
+
+__all__ = [
+    "Activation",
+    "Backend",
+    "Experts",
+    "MoE",
+    "Plan",
+    "Routing",
+    "apply_capacity",
+    "choose_backend",
+    "fused_moe",
+    "grouped_matmul",
+    "grouped_mlp",
+    "load_balance_loss",
+    "make_plan",
+    "permute",
+    "register_backend",
+    "route",
+    "sequence_balance_loss",
+    "unpermute",
+    "update_selection_bias",
+    "z_loss",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name == "MoE":  # Flax is slow to import, and the functions do not need it.
+        from moe_jax.nn import MoE
+
+        return MoE
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,1 @@
+"""The ways to compute the experts. They know nothing of meshes or Flax."""

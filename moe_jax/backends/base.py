@@ -1,0 +1,165 @@
+"""What the runner asks of a backend."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from moe_jax.activation import Activation
+from moe_jax.experts import Experts
+from moe_jax.routing.record import Routing
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """The static settings of one `fused_moe` call."""
+
+    activation: Activation
+    weight_on_input: bool
+    combine: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class Problem:
+    """What a backend may look at to say whether it can do a call.
+
+    Attributes:
+        dtype: of the operands.
+        out_dtype: of the result.
+        num_experts: E, or the groups of a grouped matmul.
+        widths: the two sides of an expert's matrices: (H, I), or (K, N).
+    """
+
+    dtype: jnp.dtype
+    out_dtype: jnp.dtype
+    num_experts: int
+    widths: tuple[int, int]
+
+
+class Matmul(Protocol):
+    def __call__(
+        self,
+        lhs: Float[Array, "M K"],
+        rhs: Float[Array, "G K N"],
+        bounds: Int[Array, " G+1"],
+        *,
+        transpose_rhs: bool,
+        dtype: jnp.dtype,
+        precision: jax.lax.PrecisionLike,
+    ) -> Float[Array, "M N"]:
+        """Rows bounds[g] to bounds[g + 1] of lhs times rhs[g]; zeros in all other rows.
+
+        Bounds never fall and lie in [0, M]. With `transpose_rhs`, rhs is [G, N, K].
+        """
+
+
+class WeightGradient(Protocol):
+    def __call__(
+        self,
+        lhs: Float[Array, "M K"],
+        rhs: Float[Array, "M N"],
+        bounds: Int[Array, " G+1"],
+        *,
+        precision: jax.lax.PrecisionLike,
+    ) -> Float[Array, "G K N"]:
+        """For each group, its rows of lhs, transposed, times its rows of rhs."""
+
+
+# The whole layer on x [T, H] and routing [T, k], with the experts as `in_parts` gives them.
+Layer = Callable[[Array, Routing, Experts, Options], Array]
+
+
+class Order(NamedTuple):
+    """The n = T·k slots sorted by expert without padding, as `make_plan` sorts them."""
+
+    row_slots: Int[Array, " n"]
+    slot_rows: Int[Array, "T k"]
+    bounds: Int[Array, " E+1"]
+    schedule: Any  # Whatever else the backend's kernels need.
+
+
+class HiddenGradient(NamedTuple):
+    """What the backward pass learns from the activation, row by row."""
+
+    dh: Float[Array, "n parts*I"]
+    dweight: Float[Array, " n"]  # Without the share of b2.
+    scaled: Float[Array, "n I"] | None  # The factor of dY in the gradient of w2.
+
+
+class Steps(Protocol):
+    """Fused kernels, from which the runner builds the forward and the backward pass.
+
+    Rows past `order.bounds[-1]` may hold anything, going in and coming out. A `source` has
+    a row for each token or for each slot, and a step gathers it into the rows' order.
+    """
+
+    def sort(self, ids: Int[Array, "T k"], experts: Experts) -> Order: ...
+
+    def up(
+        self,
+        source: Float[Array, "T H"],
+        order: Order,
+        experts: Experts,
+        activation: Activation,
+        input_weights: Float[Array, "T k"] | None,
+        keep_hidden: bool,
+    ) -> tuple[Float[Array, "n I"], Float[Array, "parts n I"] | None]:
+        """The activations and, if kept, h = source·w13ᵀ + b13 before weight and activation."""
+
+    def project(
+        self,
+        rows: Float[Array, "n K"],
+        order: Order,
+        matrices: Float[Array, "E K N"],
+        bias: Float[Array, "E N"] | None,
+        transpose: bool,
+    ) -> Float[Array, "n N"]:
+        """Each row times its expert's matrix, which is [N, K] with `transpose`."""
+
+    def hidden_gradient(
+        self,
+        source: Float[Array, "_ H"],
+        order: Order,
+        w2: Float[Array, "E H I"],
+        hidden: Float[Array, "parts n I"],
+        weights: Float[Array, "T k"],
+        options: Options,
+        keep_scaled: bool,
+    ) -> HiddenGradient:
+        """Carry dY, the source, back through w2, the routing weight and the activation."""
+
+    def outer(
+        self, rows: Float[Array, "n N"], source: Float[Array, "_ H"], order: Order, transpose: bool
+    ) -> Float[Array, "E N H"]:
+        """For each expert, its rows transposed times its source; [E, H, N] with `transpose`."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Backend:
+    """One way to compute the experts. Only `name` and `matmul` are required.
+
+    Attributes:
+        matmul: the grouped matmul, from which the runner can stage the whole layer.
+        weight_gradient: the other half of `matmul`'s derivative. Leave it out if JAX can
+            differentiate and batch `matmul` itself.
+        layer: the whole layer as one differentiable function, preferred to staging.
+        steps: fused kernels, preferred to both.
+        obstacle: says why the backend cannot do a call, or gives None.
+    """
+
+    name: str
+    matmul: Matmul
+    _: dataclasses.KW_ONLY
+    weight_gradient: WeightGradient | None = None
+    layer: Layer | None = None
+    steps: Steps | None = None
+    obstacle: Callable[[Problem], str | None] = lambda problem: None
+
+
+def layer_precision(dtype: jnp.dtype) -> jax.lax.PrecisionLike:
+    """Float32 means float32, not a GPU's tf32, unless the caller has set a default precision."""
+    is_wide = dtype.itemsize >= 4 and jax.config.jax_default_matmul_precision is None
+    return jax.lax.Precision.HIGHEST if is_wide else None

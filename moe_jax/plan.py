@@ -1,0 +1,154 @@
+"""Slots grouped by expert and cut into blocks, and the moves to and from that order."""
+
+import dataclasses
+import math
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from moe_jax.routing.record import checked_ids
+
+MAX_ROWS = 2**31 - 2**16  # Rows are numbered in int32, with room to round up to a tile.
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """An order of P rows in which each block of `block_size` rows belongs to one expert.
+
+    Choice j of token t is slot t·k + j. Experts come in rising order, and so do the slots
+    of one expert. P is the most that any routing of this shape can need.
+
+    Attributes:
+        row_slots: the slot in each row, or T·k where the row is padding.
+        slot_rows: the row of each slot, or P where the slot is skipped.
+        block_experts: the expert of each block, or E for the unused blocks at the end.
+        counts: how many slots chose each expert.
+    """
+
+    row_slots: Int[Array, " P"]
+    slot_rows: Int[Array, "... k"]
+    block_experts: Int[Array, " P/block_size"]
+    counts: Int[Array, " E"]
+    block_size: int = dataclasses.field(metadata={"static": True})
+
+
+def make_plan(ids: Int[Array, "... k"], num_experts: int, block_size: int = 1) -> Plan:
+    """Group the slots by expert, padding each group to whole blocks.
+
+    An id outside [0, num_experts) is skipped and gets no row. With `block_size=1` there is
+    no padding between groups, and `counts` are the group sizes for `grouped_matmul`.
+    """
+    ids = jnp.asarray(ids)
+    if not jnp.issubdtype(ids.dtype, jnp.integer) or ids.ndim == 0:
+        raise TypeError(f"ids is {ids.dtype}{list(ids.shape)}; it must be integers [..., k].")
+    if num_experts < 1 or block_size < 1:
+        raise ValueError(f"{num_experts=} and {block_size=} must both be at least 1.")
+    slots = ids.size
+    capacity = most_blocks(slots, num_experts, block_size) * block_size
+    check_row_count(capacity)
+
+    flat_ids = checked_ids(ids, num_experts).reshape(slots)
+    sorted_ids, sorted_slots = jax.lax.sort_key_val(flat_ids, _count(slots))
+    bounds = jnp.searchsorted(sorted_ids, _count(num_experts + 1), method="scan_unrolled")
+    counts = jnp.diff(bounds)
+    padded_bounds = group_bounds(counts + -counts % block_size)
+    shift = (padded_bounds - bounds)[sorted_ids]
+    rows = jnp.where(sorted_ids < num_experts, _count(slots) + shift, capacity)
+
+    block_starts = _count(capacity // block_size) * block_size
+    slot_rows = jnp.zeros_like(rows).at[sorted_slots].set(rows, unique_indices=True)
+    return Plan(
+        row_slots=jnp.full(capacity, slots, jnp.int32).at[rows].set(sorted_slots, mode="drop"),
+        slot_rows=slot_rows.reshape(ids.shape),
+        block_experts=group_of(block_starts, padded_bounds),
+        counts=counts,
+        block_size=block_size,
+    )
+
+
+def permute(x: Float[Array, "... H"], plan: Plan) -> Float[Array, "P H"]:
+    """Copy each token to the rows of its slots. Padding rows are zero."""
+    if x.ndim == 0 or x.shape[:-1] != plan.slot_rows.shape[:-1]:
+        raise ValueError(
+            f"x has shape {x.shape}, but the plan is for ids of shape {plan.slot_rows.shape}: "
+            "they must agree on all axes but the last."
+        )
+    # Gathering by slot, not by token, keeps the gradient free of atomic additions.
+    per_slot = jnp.broadcast_to(x[..., None, :], (*plan.slot_rows.shape, x.shape[-1]))
+    return take_rows(per_slot.reshape(plan.slot_rows.size, x.shape[-1]), plan.row_slots)
+
+
+def unpermute(
+    rows: Float[Array, "P H"],
+    plan: Plan,
+    weights: Float[Array, "... k"] | None = None,
+    *,
+    combine: bool = True,
+) -> Float[Array, "... H"]:
+    """Bring the rows back to their tokens, weigh them, and sum each token's in float32.
+
+    `combine=False` leaves out the sum and gives [..., k, H]. A skipped slot gives zeros,
+    and padding rows are never read.
+    """
+    if rows.ndim != 2 or len(rows) != len(plan.row_slots):
+        raise ValueError(f"rows has shape {rows.shape}; the plan needs [{len(plan.row_slots)}, H].")
+    if weights is not None and weights.shape != plan.slot_rows.shape:
+        raise ValueError(
+            f"weights has shape {weights.shape}; the plan needs {plan.slot_rows.shape}."
+        )
+    return collect(rows, plan.slot_rows, weights, combine=combine)
+
+
+def collect(
+    rows: Float[Array, "P H"],
+    slot_rows: Int[Array, "... k"],
+    weights: Float[Array, "... k"] | None,
+    *,
+    combine: bool,
+) -> Float[Array, "... H"]:
+    """`unpermute`, given only the row of each slot."""
+    answers = take_rows(rows, slot_rows).astype(jnp.promote_types(rows.dtype, jnp.float32))
+    if weights is not None:  # By selection, since a skipped slot's weight may be NaN.
+        answers *= jnp.where(slot_rows < len(rows), weights, 0)[..., None]
+    return (answers.sum(-2) if combine else answers).astype(rows.dtype)
+
+
+def take_rows(array: Array, index: Int[Array, "*picks"]) -> Array:
+    """`array[index]`, with zeros past the end. No row may be taken twice."""
+    if len(array) == 0:
+        return jnp.zeros((*index.shape, *array.shape[1:]), array.dtype)
+    return array.at[index].get(
+        mode="fill", fill_value=0, unique_indices=True, wrap_negative_indices=False
+    )
+
+
+def most_blocks(rows: int, groups: int, block_size: int) -> int:
+    """The most blocks that `rows` rows in `groups` groups can need, if no block spans two."""
+    return (rows + min(rows, groups) * (block_size - 1)) // block_size
+
+
+def group_bounds(sizes: Int[Array, " G"]) -> Int[Array, " G+1"]:
+    """Group g is rows bounds[g] to bounds[g + 1]."""
+    return jnp.cumulative_sum(sizes, dtype=jnp.int32, include_initial=True)
+
+
+def group_of(rows: Int[Array, " M"], bounds: Int[Array, " G+1"]) -> Int[Array, " M"]:
+    """The group that holds each row, or G for a row in none."""
+    group = jnp.searchsorted(bounds[1:], rows, side="right", method="scan_unrolled")
+    return jnp.where(rows < bounds[0], len(bounds) - 1, group)
+
+
+def balanced_block_size(rows: int, groups: int, largest: int) -> int:
+    """A power of two up to the mean group size, so that padding at most doubles the rows."""
+    return min(largest, 2 ** int(math.log2(max(1, rows // groups))))
+
+
+def check_row_count(rows: int) -> None:
+    if rows > MAX_ROWS:
+        raise ValueError(f"This call needs {rows} rows; the limit is {MAX_ROWS}. Split the batch.")
+
+
+def _count(size: int) -> Int[Array, " size"]:
+    return jnp.arange(size, dtype=jnp.int32)

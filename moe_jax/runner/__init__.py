@@ -1,0 +1,1 @@
+"""The public calls: checks, choice of backend, derivatives and JAX's transforms."""

@@ -1,0 +1,110 @@
+"""`fused_moe`: the routed experts of one layer."""
+
+import functools
+import math
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import PartitionSpec
+from jaxtyping import Array, Float
+
+from moe_jax.activation import Activation, as_activation
+from moe_jax.backends.base import Backend, Options
+from moe_jax.experts import Experts, cast_matrices, check_fit, in_parts
+from moe_jax.plan import check_row_count
+from moe_jax.routing.record import Routing, checked_ids
+from moe_jax.runner.registry import layer_problem, select
+from moe_jax.runner.sharding import over_tokens
+from moe_jax.runner.staged import staged_layer
+from moe_jax.runner.stepped import stepped_layer
+
+
+def fused_moe(
+    x: Float[Array, "... H"],
+    routing: Routing,
+    experts: Experts,
+    *,
+    activation: str | Activation = "silu",
+    weight_on_input: bool = False,
+    combine: bool = True,
+    fuse: bool = True,
+    token_spec: PartitionSpec | None = None,
+    backend: str = "auto",
+) -> Float[Array, "... H"]:
+    """Send each token through its chosen experts and sum their weighted answers.
+
+    For a slot with expert e and weight w, the answer is
+
+        w · (act(x·w13[e]ᵀ + b13[e])·w2[e]ᵀ + b2[e])
+
+    Products accumulate in float32. The same call always gives the same bits.
+
+    Args:
+        x: the tokens. Their dtype is that of the computation and of the result.
+        routing: ids and weights [..., k]. A slot with an id outside [0, E) adds zero.
+        experts: the weights, which are cast to x's dtype.
+        activation: a name, or an `Activation`.
+        weight_on_input: apply w before the activation instead, as Llama 4 does.
+        combine: if False, leave out the sum and return [..., k, H].
+        fuse: if False, run sorting, the two products and the activation as separate stages.
+        token_spec: how x's leading axes are split over a mesh with automatic axes. By default
+            they are split over all of those axes. Explicit axes are read from x's type.
+        backend: "auto", "mosaic", "xla", "reference" or a registered name. A named backend
+            that cannot do the call raises an error.
+    """
+    options = Options(as_activation(activation), weight_on_input, combine)
+    x = jnp.asarray(x)
+    check_fit(x, experts, gated=options.activation.gated)
+    _check_routing(x, routing)
+    chosen, fallback = select(backend, layer_problem(x, experts), x)
+    return _run(x, routing, experts, options, chosen, fallback, fuse, token_spec)
+
+
+# A jit of its own lets a model's like layers share one trace and one set of kernels.
+@functools.partial(jax.jit, static_argnums=(3, 4, 5, 6, 7))
+def _run(
+    x: Array,
+    routing: Routing,
+    experts: Experts,
+    options: Options,
+    backend: Backend,
+    fallback: Backend | None,
+    fuse: bool,
+    token_spec: PartitionSpec | None,
+) -> Array:
+    def local(per_token: tuple[Array, Routing], experts: Experts) -> Array:
+        x, routing = per_token
+        *leading, hidden = x.shape
+        shape = (*leading, hidden) if options.combine else (*routing.ids.shape, hidden)
+        if routing.ids.size == 0:
+            return jnp.zeros_like(x, shape=shape)
+        check_row_count(routing.ids.size)
+        x, routing = jax.tree.map(lambda a: a.reshape(math.prod(leading), -1), per_token)
+        if fuse and backend.steps is not None:
+            y = stepped_layer(backend.steps, fallback, x, routing, experts, options)
+        elif fuse and backend.layer is not None:
+            y = backend.layer(x, routing, experts, options)
+        else:
+            y = staged_layer(backend, fallback, x, routing, experts, options)
+        return y.reshape(shape)
+
+    experts = cast_matrices(in_parts(experts, gated=options.activation.gated), x.dtype)
+    ids = routing.ids if routing.ids.dtype == jnp.int32 else checked_ids(routing.ids, len(experts.w2))
+    routing = Routing(ids, routing.weights.astype(jnp.float32))
+    return over_tokens(local, (x, routing), experts, token_spec)
+
+
+def _check_routing(x: Array, routing: Routing) -> None:
+    if not isinstance(routing, Routing):
+        raise TypeError(f"routing must be a Routing(ids, weights), not {type(routing).__name__}.")
+    ids, weights = routing.ids, routing.weights
+    if not jnp.issubdtype(ids.dtype, jnp.integer) or not jnp.issubdtype(weights.dtype, jnp.floating):
+        raise TypeError(
+            f"The routing's ids are {ids.dtype} and its weights {weights.dtype}; they must be "
+            "integers and floats. The order is Routing(ids, weights)."
+        )
+    if ids.shape != weights.shape or ids.ndim != x.ndim or ids.shape[:-1] != x.shape[:-1]:
+        raise ValueError(
+            f"The routing's ids have shape {ids.shape} and its weights {weights.shape}, but x of "
+            f"shape {x.shape} needs both to be [{', '.join([*map(str, x.shape[:-1]), 'k'])}]."
+        )

@@ -1,0 +1,175 @@
+"""Products and expert MLPs on rows that are already sorted by group."""
+
+import functools
+from typing import Literal
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import NamedSharding, PartitionSpec
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float, Int
+
+from moe_jax.activation import Activation, as_activation
+from moe_jax.backends.base import Backend, Problem
+from moe_jax.experts import Experts, cast_matrices, check_fit, in_parts
+from moe_jax.plan import check_row_count, group_bounds
+from moe_jax.routing.record import checked_ids
+from moe_jax.runner.matmul import differentiable_matmul
+from moe_jax.runner.registry import layer_problem, select
+from moe_jax.runner.sharding import on_every_device
+from moe_jax.runner.staged import staged_mlp
+
+
+def grouped_matmul(
+    lhs: Float[Array, "M K"],
+    rhs: Float[Array, "G K N"],
+    group_sizes: Int[Array, " G"],
+    precision: jax.lax.PrecisionLike = None,
+    preferred_element_type: DTypeLike | None = None,
+    group_offset: Int[Array, " 1"] | int | None = None,
+    out_sharding: NamedSharding | PartitionSpec | None = None,
+    *,
+    transpose_rhs: bool = False,
+    backend: str = "auto",
+) -> Float[Array, "M N"]:
+    """Multiply each group of consecutive rows by its own matrix, as `jax.lax.ragged_dot` does.
+
+    Rows past the last group give zeros, whatever they hold. A negative size counts as zero,
+    and groups end at row M at the latest.
+
+    Args:
+        lhs: the rows, sorted by group.
+        rhs: a matrix for each group; [G, N, K] with `transpose_rhs`.
+        group_sizes: the rows in each group.
+        precision: as for `jnp.dot`; it matters only in float32.
+        preferred_element_type: the result's dtype. Sums are in at least float32 anyway.
+        group_offset: rhs holds only the groups from this one on, and `group_sizes` may be
+            longer than rhs. The rows of the other groups give zeros.
+        out_sharding: how to split the result over a mesh with explicit axes.
+    """
+    lhs, rhs, group_sizes = map(jnp.asarray, (lhs, rhs, group_sizes))
+    _check_operands(lhs, rhs, transpose_rhs)
+    _check_group_list("group_sizes", group_sizes, 1)
+    if len(group_sizes) < len(rhs) or (group_offset is None and len(group_sizes) > len(rhs)):
+        raise ValueError(
+            f"There are {len(group_sizes)} group sizes for the {len(rhs)} matrices of rhs. "
+            "Give one for each, or more of them and a group_offset."
+        )
+    offset = jnp.asarray(0 if group_offset is None else group_offset)
+    if offset.size != 1 or not jnp.issubdtype(offset.dtype, jnp.integer):
+        raise TypeError(f"group_offset is {offset.dtype}{list(offset.shape)}, not one integer.")
+    operand_dtype = jnp.result_type(lhs, rhs)
+    dtype = jnp.dtype(preferred_element_type or operand_dtype)
+    problem = Problem(operand_dtype, dtype, len(rhs), (rhs.shape[1], rhs.shape[2]))
+    chosen, fallback = select(backend, problem, lhs)
+    operands = lhs.astype(operand_dtype), rhs.astype(operand_dtype), group_sizes, offset
+    out = _run_matmul(*operands, chosen, fallback, transpose_rhs, dtype, precision)
+    return out if out_sharding is None else jax.reshard(out, out_sharding)
+
+
+def grouped_mlp(
+    x: Float[Array, "M H"],
+    experts: Experts,
+    groups: Int[Array, " E"] | Int[Array, "_ 2"],
+    *,
+    groups_as: Literal["counts", "ends", "pairs"] = "counts",
+    activation: str | Activation = "silu",
+    backend: str = "auto",
+) -> Float[Array, "M H"]:
+    """Run each expert on its own rows of x, which is sorted by expert. Other rows give zeros.
+
+    `groups_as` names the form of `groups`. For experts with 2, 0 and 3 rows, "counts" is
+    [2, 0, 3], "ends" is [2, 2, 5], and "pairs" is [[0, 2], [2, 3]]: (expert, count) by rising
+    expert, where pairs with a count of zero may pad the list.
+    """
+    activation, x, groups = as_activation(activation), jnp.asarray(x), jnp.asarray(groups)
+    check_fit(x, experts, gated=activation.gated)
+    if x.ndim != 2:
+        raise ValueError(f"x has shape {x.shape}; it must be [rows, H].")
+    if groups_as not in ("counts", "ends", "pairs"):
+        raise ValueError(f"groups_as={groups_as!r} must be 'counts', 'ends' or 'pairs'.")
+    _check_group_list("groups", groups, 2 if groups_as == "pairs" else 1)
+    last = 2 if groups_as == "pairs" else len(experts.w2)
+    if groups.shape[-1] != last:
+        raise ValueError(f"groups has shape {groups.shape}; as {groups_as} it must end in {last}.")
+    chosen, fallback = select(backend, layer_problem(x, experts), x)
+    return _run_mlp(x, experts, groups, chosen, fallback, groups_as, activation)
+
+
+@functools.partial(jax.jit, static_argnums=(4, 5, 6, 7, 8))
+def _run_matmul(
+    lhs: Array,
+    rhs: Array,
+    group_sizes: Array,
+    offset: Array,
+    backend: Backend,
+    fallback: Backend | None,
+    transpose_rhs: bool,
+    dtype: jnp.dtype,
+    precision: jax.lax.PrecisionLike,
+) -> Array:
+    def local(lhs: Array, rhs: Array, group_sizes: Array, offset: Array) -> Array:
+        if lhs.size == 0 or rhs.size == 0:
+            return jnp.zeros_like(lhs, dtype, (len(lhs), rhs.shape[1 if transpose_rhs else 2]))
+        mine = offset.reshape(()).astype(jnp.int32) + jnp.arange(len(rhs) + 1)
+        bounds = _bounds(group_sizes, len(lhs))[jnp.clip(mine, 0, len(group_sizes))]
+        return differentiable_matmul(
+            backend, fallback, lhs, rhs, bounds, transpose_rhs, dtype, precision
+        )
+
+    return on_every_device(local, lhs, rhs, group_sizes, offset)
+
+
+@functools.partial(jax.jit, static_argnums=(3, 4, 5, 6))
+def _run_mlp(
+    x: Array,
+    experts: Experts,
+    groups: Array,
+    backend: Backend,
+    fallback: Backend | None,
+    groups_as: str,
+    activation: Activation,
+) -> Array:
+    def local(x: Array, experts: Experts, groups: Array) -> Array:
+        if len(x) == 0:
+            return x
+        bounds = _bounds(_counts(groups, groups_as, len(experts.w2)), len(x))
+        return staged_mlp(backend, fallback, x, bounds, experts, activation, None)
+
+    experts = cast_matrices(in_parts(experts, gated=activation.gated), x.dtype)
+    return on_every_device(local, x, experts, groups)
+
+
+def _counts(groups: Array, groups_as: str, num_experts: int) -> Int[Array, " E"]:
+    if groups_as == "ends":
+        return jnp.diff(jax.lax.cummax(jnp.maximum(groups, 0)), prepend=0)
+    if groups_as == "pairs":
+        ids, counts = checked_ids(groups[:, 0], num_experts), groups[:, 1].astype(jnp.int32)
+        return jnp.zeros_like(counts, shape=num_experts).at[ids].add(counts, mode="drop")
+    return groups
+
+
+def _bounds(sizes: Int[Array, " G"], rows: int) -> Int[Array, " G+1"]:
+    """Bounds that never fall and stay within the rows, whatever the sizes."""
+    check_row_count(rows)
+    sizes = jnp.clip(sizes, 0, min(rows, jnp.iinfo(sizes.dtype).max)).astype(jnp.int32)
+    # The first sum to pass `rows` cannot have wrapped round as unsigned, and hides the later ones.
+    sums = group_bounds(sizes).astype(jnp.uint32)
+    return jax.lax.cummax(jnp.minimum(sums, rows)).astype(jnp.int32)
+
+
+def _check_operands(lhs: Array, rhs: Array, transpose_rhs: bool) -> None:
+    if not all(jnp.issubdtype(array.dtype, jnp.floating) for array in (lhs, rhs)):
+        raise TypeError(f"lhs is {lhs.dtype} and rhs is {rhs.dtype}; both must be floats.")
+    if (lhs.ndim, rhs.ndim) != (2, 3) or lhs.shape[1] != rhs.shape[2 if transpose_rhs else 1]:
+        raise ValueError(
+            f"lhs has shape {lhs.shape} and rhs {rhs.shape}; with {transpose_rhs=} they must be "
+            f"[M, K] and {'[G, N, K]' if transpose_rhs else '[G, K, N]'}."
+        )
+
+
+def _check_group_list(name: str, groups: Array, ndim: int) -> None:
+    if groups.ndim != ndim or not jnp.issubdtype(groups.dtype, jnp.integer):
+        raise TypeError(
+            f"{name} is {groups.dtype}{list(groups.shape)}; it must be a {ndim}-D integer array."
+        )

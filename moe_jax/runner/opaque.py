@@ -1,0 +1,60 @@
+"""Teaching JAX's transforms about kernels that they cannot look into."""
+
+from collections.abc import Callable
+from typing import Any, NoReturn, TypeVar
+
+import jax
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+from moe_jax.compat import varying_axes
+from moe_jax.runner.sharding import vary_over
+
+Tree = TypeVar("Tree")
+
+
+def run_opaque(
+    kernels: Callable[..., Any], fallback: Callable[..., Any] | None, *arguments: Any
+) -> Any:
+    """`kernels(*arguments)`, or `fallback(*arguments)` if there is one and no GPU to compile for.
+
+    The arguments must vary alike over any mapped mesh axes, and so will the results.
+    Under `vmap`, the examples run one after another. The caller supplies the derivative.
+    """
+    axes = varying_axes(jax.tree.leaves(arguments)[0])
+
+    def marked(function: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda *inputs: jax.tree.map(lambda out: vary_over(out, axes), function(*inputs))
+
+    def run(*inputs: Any) -> Any:
+        if fallback is None:
+            return marked(kernels)(*inputs)
+        return jax.lax.platform_dependent(*inputs, cuda=marked(kernels), default=marked(fallback))
+
+    guarded = jax.custom_jvp(lambda *inputs: jax.custom_batching.sequential_vmap(run)(*inputs))
+    guarded.defjvp(lambda *_: _refuse("second derivatives"))
+    return guarded(*arguments)
+
+
+def reverse_mode_only(tree: Tree) -> Tree:
+    """The identity, but forward mode through it fails with advice and not with JAX's own error."""
+    return jax.tree.map(_mark_tangent, tree)
+
+
+def _refuse(what: str) -> NoReturn:
+    raise NotImplementedError(
+        f"This backend's kernels have no {what}, only first-order reverse mode (jax.grad, "
+        "jax.vjp). Pass backend='xla' for those."
+    )
+
+
+# Reverse mode transposes this primitive away, so only forward mode ever gets to compile it.
+_tangent = Primitive("moe_jax_tangent")
+_tangent.def_abstract_eval(lambda aval: aval)
+_tangent.def_impl(lambda _: _refuse("forward-mode derivatives"))
+mlir.register_lowering(_tangent, lambda *_: _refuse("forward-mode derivatives"))
+ad.deflinear2(_tangent, lambda cotangent, _: [cotangent])
+batching.defvectorized(_tangent)
+
+_mark_tangent: Any = jax.custom_jvp(lambda array: array)
+_mark_tangent.defjvp(lambda primals, tangents: (primals[0], _tangent.bind(tangents[0])))

@@ -1,0 +1,94 @@
+"""The known backends, and the choice among them."""
+
+import dataclasses
+import functools
+import warnings
+from collections.abc import Callable
+
+from jaxtyping import Array
+
+from moe_jax.backends.base import Backend, Problem
+from moe_jax.backends.reference import REFERENCE
+from moe_jax.backends.xla import XLA
+from moe_jax.device import Device, device_of
+from moe_jax.experts import Experts
+
+
+def _mosaic() -> Backend:
+    from moe_jax.backends.mosaic import MOSAIC  # Pallas is slow to import.
+
+    return MOSAIC
+
+
+_BACKENDS: dict[str, Callable[[], Backend]] = {
+    "mosaic": _mosaic,
+    "xla": lambda: XLA,
+    "reference": lambda: REFERENCE,
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Choice:
+    """Which backend a call runs on, and why."""
+
+    name: str
+    reason: str
+
+
+def register_backend(backend: Backend) -> None:
+    """Make `backend.name` a value of every call's `backend` argument."""
+    if not isinstance(backend, Backend):
+        raise TypeError(f"Expected a Backend(name, matmul), not {type(backend).__name__}.")
+    if backend.name == "auto" or backend.name in _BACKENDS:
+        raise ValueError(f"The name {backend.name!r} is taken. Known backends: {_known()}.")
+    _BACKENDS[backend.name] = lambda: backend
+
+
+def choose_backend(x: Array, experts: Experts, *, backend: str = "auto") -> Choice:
+    """The backend that `fused_moe` uses for these arguments, and the reason."""
+    return _choose(backend, layer_problem(x, experts), device_of(x))
+
+
+def check_backend_name(name: str) -> None:
+    if name != "auto" and name not in _BACKENDS:
+        raise ValueError(f"Unknown backend {name!r}. Known backends: {_known()}.")
+
+
+def layer_problem(x: Array, experts: Experts) -> Problem:
+    count, hidden, inner = experts.w2.shape
+    return Problem(x.dtype, x.dtype, count, (hidden, inner))
+
+
+def select(name: str, problem: Problem, x: Array) -> tuple[Backend, Backend | None]:
+    """The backend for a call on `x`, and the one to use should it be compiled for no GPU."""
+    device = device_of(x)
+    choice = _choose(name, problem, device)
+    if name == "auto" and choice.name == XLA.name and device.is_gpu:
+        _warn_once(f"moe_jax is using its slow xla backend: {choice.reason}.")
+    # Under jit, arrays that live on the CPU look just like those on the default GPU.
+    needs_fallback = name == "auto" and choice.name != XLA.name
+    return _BACKENDS[choice.name](), XLA if needs_fallback else None
+
+
+def _choose(name: str, problem: Problem, device: Device) -> Choice:
+    check_backend_name(name)
+    if name != "auto":
+        if obstacle := _BACKENDS[name]().obstacle(problem):
+            raise ValueError(
+                f"The {name} backend cannot do this call: {obstacle}. Try backend='auto'."
+            )
+        return Choice(name, "it was asked for by name")
+    if not device.is_hopper:
+        return Choice(XLA.name, f"mosaic needs a Hopper GPU, and the device is {device.kind}")
+    if obstacle := _mosaic().obstacle(problem):
+        return Choice(XLA.name, f"mosaic cannot do this call, as {obstacle}")
+    return Choice("mosaic", f"it is the fastest for {problem.dtype} on {device.kind}")
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    warnings.warn(message, stacklevel=4)
+
+
+def _known() -> str:
+    return ", ".join(["auto", *_BACKENDS])

@@ -1,0 +1,104 @@
+"""Running a per-token function on each device's own tokens.
+
+Left to itself, the compiler would gather all tokens to sort them by expert, or refuse. So the
+function runs inside a `shard_map` over every mesh axis that the caller has not mapped already.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec
+from jaxtyping import Array
+
+from moe_jax.compat import varying_axes
+
+Tree = TypeVar("Tree")
+
+
+def over_tokens(
+    function: Callable[[Any, Any], Array],
+    per_token: tuple[Any, ...],
+    shared: Any,
+    token_spec: PartitionSpec | None,
+) -> Array:
+    """`function(per_token, shared)`, with tokens split among the devices and `shared` whole.
+
+    `per_token` begins with x [..., H]; its other arrays and the result have x's leading axes.
+    """
+    x = per_token[0]
+    mesh = _mesh_of((per_token, shared))
+    free = [name for name in mesh.axis_names if name not in mesh.manual_axes]
+
+    def local(per_token: Any, shared: Any) -> Array:
+        return function(*vary_alike((per_token, shared)))
+
+    if not free:
+        if token_spec is not None and mesh.empty:
+            raise ValueError(f"token_spec={token_spec} needs a mesh: use jax.set_mesh.")
+        return local(per_token, shared)
+    spec = _token_spec(x, mesh, token_spec)
+    mapped = jax.shard_map(
+        local, mesh=mesh, in_specs=(spec, PartitionSpec()), out_specs=spec, axis_names=set(free)
+    )
+    return mapped(_reshard(per_token, mesh, spec), _reshard(shared, mesh, PartitionSpec()))
+
+
+def on_every_device(function: Callable[..., Array], *arguments: Any) -> Array:
+    """`function(*arguments)` on whole arrays, whatever mesh they are on."""
+    return over_tokens(lambda _, whole: function(*whole), (jax.numpy.zeros(1),), arguments, None)
+
+
+def vary_alike(tree: Tree) -> Tree:
+    """Mark all arrays as varying over the same mapped axes; the gradient sums over those added."""
+    axes = frozenset().union(*map(varying_axes, jax.tree.leaves(tree)))
+    return jax.tree.map(lambda array: vary_over(array, axes), tree)
+
+
+def vary_over(array: Array, axes: frozenset[str]) -> Array:
+    missing = tuple(sorted(axes - varying_axes(array)))
+    return jax.lax.pcast(array, missing, to="varying") if missing else array
+
+
+def _mesh_of(tree: Any) -> AbstractMesh:
+    meshes = [jax.typeof(array).sharding.mesh for array in jax.tree.leaves(tree)]
+    current = jax.sharding.get_abstract_mesh()
+    return next((mesh for mesh in (current, *meshes) if not mesh.empty), current)
+
+
+def _token_spec(x: Array, mesh: AbstractMesh, wanted: PartitionSpec | None) -> PartitionSpec:
+    """How x's leading axes are split: as asked, or by its type and then every automatic axis."""
+    leading = x.shape[:-1]
+    if wanted is not None:
+        if any(wanted[len(leading) :]):
+            raise ValueError(
+                f"token_spec={wanted} may split only the {len(leading)} leading axes of "
+                f"x, whose shape is {x.shape}."
+            )
+        return PartitionSpec(*wanted[: len(leading)])
+    splits = [_names(entry) for entry in jax.typeof(x).sharding.spec[: len(leading)]]
+    splits += [()] * (len(leading) - len(splits))
+    for name in _axes(mesh, AxisType.Auto):
+        for axis, size in enumerate(leading):
+            if size % math.prod(mesh.shape[other] for other in (*splits[axis], name)) == 0:
+                splits[axis] += (name,)
+                break
+    return PartitionSpec(*(names or None for names in splits))
+
+
+def _reshard(tree: Tree, mesh: AbstractMesh, spec: PartitionSpec) -> Tree:
+    """`shard_map` moves data along automatic axes itself, but not along explicit ones."""
+    explicit = _axes(mesh, AxisType.Explicit)
+    if not explicit:
+        return tree
+    entries = [tuple(name for name in _names(entry) if name in explicit) for entry in spec]
+    return jax.reshard(tree, NamedSharding(mesh, PartitionSpec(*(e or None for e in entries))))
+
+
+def _axes(mesh: AbstractMesh, kind: AxisType) -> list[str]:
+    return [name for name, its in zip(mesh.axis_names, mesh.axis_types, strict=True) if its == kind]
+
+
+def _names(entry: str | tuple[str, ...] | None) -> tuple[str, ...]:
+    return (entry,) if isinstance(entry, str) else tuple(entry or ())

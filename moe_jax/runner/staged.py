@@ -1,0 +1,69 @@
+"""The layer built from nothing but a backend's grouped matmul."""
+
+import functools
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from moe_jax.activation import Activation, activate
+from moe_jax.backends.base import Backend, Options, layer_precision
+from moe_jax.backends.xla import XLA
+from moe_jax.experts import Experts
+from moe_jax.plan import group_bounds, make_plan, permute, take_rows, unpermute
+from moe_jax.routing.record import Routing
+from moe_jax.runner.matmul import differentiable_matmul
+
+
+def staged_layer(
+    backend: Backend,
+    fallback: Backend | None,
+    x: Float[Array, "T H"],
+    routing: Routing,
+    experts: Experts,
+    options: Options,
+) -> Array:
+    plan = make_plan(routing.ids, len(experts.w2))
+    on_input = options.weight_on_input
+    row_weights = take_rows(routing.weights.ravel(), plan.row_slots) if on_input else None
+    rows, bounds = permute(x, plan), group_bounds(plan.counts)
+    answers = staged_mlp(backend, fallback, rows, bounds, experts, options.activation, row_weights)
+    return unpermute(answers, plan, None if on_input else routing.weights, combine=options.combine)
+
+
+def staged_mlp(
+    backend: Backend,
+    fallback: Backend | None,
+    rows: Float[Array, "M H"],
+    bounds: Int[Array, " E+1"],
+    experts: Experts,
+    activation: Activation,
+    input_weights: Float[Array, " M"] | None,
+) -> Float[Array, "M H"]:
+    """Each expert's MLP on its own rows. Rows of no expert give zeros."""
+    count, parts, inner, hidden = experts.w13.shape
+    matmul = functools.partial(
+        differentiable_matmul,
+        backend,
+        fallback,
+        bounds=bounds,
+        transpose_rhs=True,
+        dtype=rows.dtype,
+        precision=layer_precision(rows.dtype),
+    )
+
+    def affine(rows: Array, matrices: Array, bias: Array | None) -> Array:
+        out = matmul(rows, matrices).astype(jnp.promote_types(rows.dtype, jnp.float32))
+        if bias is None:
+            return out
+        # As a product with ones, the bias gets its gradient without atomic additions.
+        ones = jnp.ones_like(out, shape=(len(rows), 1))
+        columns = bias.reshape(count, -1, 1).astype(out.dtype)
+        return out + differentiable_matmul(
+            XLA, None, ones, columns, bounds, True, out.dtype, layer_precision(out.dtype)
+        )
+
+    h = affine(rows, experts.w13.reshape(count, parts * inner, hidden), experts.b13)
+    if input_weights is not None:
+        h *= input_weights[:, None]
+    a = activate(activation, jnp.split(h, parts, axis=1)).astype(rows.dtype)
+    return affine(a, experts.w2, experts.b2).astype(rows.dtype)

@@ -1,0 +1,11 @@
+import jax
+import pytest
+
+jax.config.update("jax_num_cpu_devices", 8)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        device = jax.devices()[0]
+        if device.platform != "gpu" or device.compute_capability != "9.0":
+            pytest.skip(f"needs a Hopper GPU, and the device is {device.device_kind}")
