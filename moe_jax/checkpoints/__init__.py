@@ -1,0 +1,1 @@
+"""Reading one MoE layer from a Hugging Face safetensors checkpoint."""

@@ -1,0 +1,119 @@
+"""One layer's tensors, checked and rearranged into the layout of `MoE`'s state."""
+
+import os
+
+import numpy as np
+from jax.typing import DTypeLike
+
+from moe_jax.checkpoints.config import read_config
+from moe_jax.checkpoints.families import Family, family_of
+from moe_jax.checkpoints.files import CONFIG, open_files
+from moe_jax.checkpoints.names import block_prefix, expand, find_entry, is_per_expert, listed
+from moe_jax.checkpoints.spec import LayerSpec, layer_spec
+from moe_jax.checkpoints.tensors import Tensors
+
+Shape = tuple[int, ...]
+
+# Entries with a gate half and an up half, and the axis on which `MoE` keeps the two.
+_HALVES_AXIS = {"w13": 1, "b13": 1, "shared_w13": 0}
+
+
+def read_layer(
+    folder_or_hub_id: str | os.PathLike[str], layer: int, dtype: DTypeLike | None
+) -> tuple[LayerSpec, dict[str, np.ndarray]]:
+    """A layer's settings, and its state by `MoE`'s names, with parameters cast to `dtype`."""
+    files = open_files(folder_or_hub_id)
+    config = read_config(files.path(CONFIG))
+    family = family_of(config)
+    spec = layer_spec(config, family, layer)
+
+    tensors = Tensors(files)
+    prefix = block_prefix(tensors.names, layer)
+    shapes = _state_shapes(spec)
+    patterns = {entry: find_entry(entry, prefix, tensors.names, spec) for entry in shapes}
+    used = {name for found in patterns.values() for name in expand(found, spec.num_experts)}
+    _check_nothing_is_left(tensors, prefix, used)
+
+    arrays = {}
+    for entry, shape in shapes.items():
+        if entry == "hash_table":
+            arrays[entry] = _read_hash_table(tensors, patterns[entry][0], shape, spec.num_experts)
+            continue
+        array = _read_entry(tensors, entry, patterns[entry], shape, family)
+        wanted = np.float32 if entry == "selection_bias" else dtype
+        arrays[entry] = array if wanted is None else _cast(array, wanted, patterns[entry][0])
+    return spec, arrays
+
+
+def _state_shapes(spec: LayerSpec) -> dict[str, Shape]:
+    experts, hidden, inner = spec.num_experts, spec.hidden_size, spec.intermediate_size
+    parts = (2,) if spec.activation.gated else ()
+    entries = {
+        "router": (True, (experts, hidden)),
+        "router_bias": (spec.use_router_bias, (experts,)),
+        "selection_bias": (spec.use_selection_bias, (experts,)),
+        "hash_table": (spec.hash_vocab_size, (spec.hash_vocab_size, spec.top_k)),
+        "w13": (True, (experts, *parts, inner, hidden)),
+        "w2": (True, (experts, hidden, inner)),
+        "b13": (spec.use_bias, (experts, *parts, inner)),
+        "b2": (spec.use_bias, (experts, hidden)),
+        "shared_w13": (spec.shared_size, (*parts, spec.shared_size, hidden)),
+        "shared_w2": (spec.shared_size, (hidden, spec.shared_size)),
+        "shared_gate": (spec.use_shared_gate, (1, hidden)),
+    }
+    return {entry: shape for entry, (exists, shape) in entries.items() if exists}
+
+
+def _check_nothing_is_left(tensors: Tensors, prefix: str, used: set[str]) -> None:
+    others = [name for name in tensors.names if name.startswith(prefix) and name not in used]
+    # Transformers saves a shared expert of size 0 as empty tensors.
+    if unknown := [name for name in others if 0 not in tensors.shape(name)]:
+        raise ValueError(
+            f"The checkpoint has tensors with no place in the layer that {CONFIG} describes: "
+            f"{listed(unknown)}. Leaving them out could change the result."
+        )
+
+
+def _read_entry(
+    tensors: Tensors, entry: str, patterns: list[str], shape: Shape, family: Family
+) -> np.ndarray:
+    transposed = family.transposed and entry in ("w13", "w2")
+    if not (family.gated and entry in _HALVES_AXIS):
+        return _read_stack(tensors, patterns[0], shape, transposed)
+
+    axis = _HALVES_AXIS[entry]
+    before, (rows, *after) = shape[:axis], shape[axis + 1 :]
+    if len(patterns) == 2:
+        half = (*before, rows, *after)
+        return np.stack([_read_stack(tensors, name, half, transposed) for name in patterns], axis)
+    joined = _read_stack(tensors, patterns[0], (*before, 2 * rows, *after), transposed)
+    if family.interleaved:
+        return joined.reshape(*before, rows, 2, *after).swapaxes(axis, axis + 1)
+    return joined.reshape(shape)
+
+
+def _read_stack(tensors: Tensors, pattern: str, shape: Shape, transposed: bool) -> np.ndarray:
+    """One tensor, or one per expert. The latter are [outputs, inputs] in every family."""
+    if is_per_expert(pattern):
+        return np.stack([tensors.read(name, shape[1:]) for name in expand([pattern], shape[0])])
+    if transposed:
+        return tensors.read(pattern, (shape[0], shape[2], shape[1])).swapaxes(1, 2)
+    return tensors.read(pattern, shape)
+
+
+def _read_hash_table(tensors: Tensors, name: str, shape: Shape, num_experts: int) -> np.ndarray:
+    table = tensors.read(name, shape, integer=True)
+    if table.min() < 0 or table.max() >= num_experts:
+        raise ValueError(
+            f"{name} holds ids from {table.min()} to {table.max()}; "
+            f"the experts are 0 to {num_experts - 1}."
+        )
+    return table.astype(np.int32)
+
+
+def _cast(array: np.ndarray, dtype: DTypeLike, name: str) -> np.ndarray:
+    with np.errstate(over="ignore"):
+        cast = array.astype(dtype, copy=False)
+    if cast.dtype == np.float16 and np.isinf(cast).any():
+        raise ValueError(f"{name} has values too large for float16; use bfloat16 or float32.")
+    return cast

@@ -1,0 +1,45 @@
+"""The parts of the layer that every token passes: the router's projection and the shared expert."""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from moe_jax.activation import Activation, activate
+from moe_jax.routing.inputs import rounded
+from moe_jax.routing.sharding import like_leading
+
+
+def router_logits(
+    x: Float[Array, "... H"], weight: Float[Array, "E H"], bias: Float[Array, " E"] | None
+) -> Float[Array, "... E"]:
+    """Float32 logits. The weight is never narrowed to x's dtype: that would reorder near-ties."""
+    logits = _project(rounded(x), weight)
+    return logits if bias is None else logits + bias.astype(jnp.float32)
+
+
+def shared_expert(
+    x: Float[Array, "... H"],
+    w13: Float[Array, "*parts I H"],
+    w2: Float[Array, "H I"],
+    gate: Float[Array, "1 H"] | None,
+    activation: Activation,
+) -> Float[Array, "... H"]:
+    """An MLP computed in x's dtype, times σ(x·gate) if there is a gate. The result is float32."""
+    parts = (w13[0], w13[1]) if activation.gated else (w13,)
+    hidden = activate(activation, [_project(x, part.astype(x.dtype)) for part in parts])
+    y = _project(hidden.astype(x.dtype), w2.astype(x.dtype))
+    return y if gate is None else y * jax.nn.sigmoid(_project(x, gate.astype(x.dtype)))
+
+
+def _project(x: Float[Array, "... K"], weight: Float[Array, "N K"]) -> Float[Array, "... N"]:
+    """x·weightᵀ in float32, its tokens sharded as x's are."""
+    dtype = jnp.promote_types(x.dtype, weight.dtype)
+    return jax.lax.dot_general(
+        x.astype(dtype),
+        weight.astype(dtype),
+        (((x.ndim - 1,), (1,)), ((), ())),
+        # By default a GPU would round float32 operands to 10 bits.
+        precision=jax.lax.Precision.HIGHEST if dtype.itemsize > 2 else None,
+        preferred_element_type=jnp.float32,
+        out_sharding=like_leading(x, x.ndim - 1),
+    )

@@ -1,0 +1,38 @@
+"""What the layer keeps beside its parameters, and what it reports beside its output."""
+
+import dataclasses
+
+import jax
+from flax import nnx
+from jaxtyping import Array, Float, Int
+
+from moe_jax.routing.record import Routing
+
+
+class RouterState(nnx.Variable):
+    """Saved with the layer but not trained: the selection bias and the hash table."""
+
+
+nnx.register_variable_name("router_state", RouterState)  # Its collection under Linen.
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class MoEAux:
+    """What one call of `MoE` did. Padding counts nowhere, and the losses have no coefficient.
+
+    Attributes:
+        routing: the routing that the experts ran with, after any drops.
+        counts: the slots that asked for each expert, before any drops; int32.
+        dropped: the slots lost to the capacity factor; int32.
+        balance_loss: `load_balance_loss` over all tokens.
+        sequence_balance_loss: the same within each sequence, which is x's last axis but one.
+        z_loss: `z_loss` of the router's logits.
+    """
+
+    routing: Routing
+    counts: Int[Array, " E"]
+    dropped: Int[Array, ""]
+    balance_loss: Float[Array, ""]
+    sequence_balance_loss: Float[Array, ""]
+    z_loss: Float[Array, ""]
