@@ -1,0 +1,85 @@
+"""What is measured: a layer's shape, a batch size, and the least work they call for."""
+
+import dataclasses
+import re
+from typing import NamedTuple
+
+DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
+
+# The largest relative L2 error that may be timed. fp32 leaves room for a GPU's tf32 products.
+TOLERANCE = {"bf16": 2e-2, "fp16": 5e-3, "fp32": 5e-3}
+
+
+class Shape(NamedTuple):
+    """A SwiGLU layer: H, I, E and k."""
+
+    name: str
+    hidden: int
+    intermediate: int
+    experts: int
+    top_k: int
+
+    @property
+    def sizes(self) -> str:
+        return f"H={self.hidden} I={self.intermediate} E={self.experts} k={self.top_k}"
+
+
+STANDARD_SHAPES = (
+    Shape("mixtral", 4096, 14336, 8, 2),
+    Shape("qwen3-30b", 2048, 768, 128, 8),
+    Shape("deepseek-v3-ep8", 7168, 2048, 32, 8),  # The experts of one rank in eight.
+    Shape("olmoe", 2048, 1024, 64, 8),
+    Shape("gpt-oss-20b", 2880, 2880, 32, 4),
+)
+STANDARD_TOKENS = (1, 16, 128, 1024, 8192)
+SHAPES = {shape.name: shape for shape in (*STANDARD_SHAPES, Shape("granite", 1024, 512, 32, 8))}
+
+
+def parse_shape(text: str) -> Shape:
+    """The shape with this name, or the one spelled HxIxExk."""
+    if text in SHAPES:
+        return SHAPES[text]
+    if not re.fullmatch(r"[1-9][0-9]*(x[1-9][0-9]*){3}", text):
+        raise ValueError(
+            f"Unknown shape {text!r}. Give four positive sizes as HxIxExk, like 2048x768x128x8, "
+            f"or one of: {', '.join(SHAPES)}."
+        )
+    shape = Shape(text, *map(int, text.split("x")))
+    if shape.top_k > shape.experts:
+        raise ValueError(f"{text} chooses k={shape.top_k} of only E={shape.experts} experts.")
+    return shape
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    """One cell of a benchmark's table.
+
+    Attributes:
+        scheme: the number format, such as "bf16".
+        backward: whether the gradients of x, the routing weights, w13 and w2 are timed too.
+        routing: "uniform", "skewed", or the path of a model's recorded choices.
+    """
+
+    shape: Shape
+    tokens: int
+    scheme: str = "bf16"
+    backward: bool = False
+    routing: str = "uniform"
+
+    @property
+    def slots(self) -> int:
+        return self.tokens * self.shape.top_k
+
+    @property
+    def flops(self) -> int:
+        """The useful work of the matrix products: no padding and no recomputation."""
+        forward = 6 * self.slots * self.shape.hidden * self.shape.intermediate
+        return 3 * forward if self.backward else forward
+
+    @property
+    def rotations(self) -> int:
+        """How many inputs to cycle through: more when small, so that no expert stays in L2."""
+        return 16 if self.tokens <= 128 else 4
+
+    def __str__(self) -> str:
+        return f"{self.shape.name}, T={self.tokens}"

@@ -1,0 +1,93 @@
+"""The timed work: x, ids and weights in and y out, by `fused_moe` or by `lax.ragged_dot`."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, PyTree
+
+from moe_jax import Experts, Routing, choose_backend, fused_moe
+from moe_jax.bench.cases import DTYPES, TOLERANCE, Case
+from moe_jax.bench.choices import choices
+from moe_jax.bench.trial import Work
+
+RAGGED_DOT = "lax.ragged_dot"
+
+Layer = Callable[[Array, Routing, Experts], Array]
+
+
+class Batch(NamedTuple):
+    x: Float[Array, "T H"]
+    routing: Routing
+    dy: Float[Array, "T H"] | None  # None if only the forward pass is timed.
+
+
+def fused_moe_work(case: Case, backend: str) -> Work:
+    """Raises at once if the routing does not fit the case, or the backend cannot do it."""
+    experts, batches = jax.eval_shape(functools.partial(_draw, case))
+    chosen = choose_backend(batches[0].x, experts, backend=backend)
+    return _work(case, functools.partial(fused_moe, backend=backend), chosen.name)
+
+
+def ragged_dot_work(case: Case) -> Work:
+    return _work(case, _ragged_dot_layer, RAGGED_DOT)
+
+
+def normal(seed: int, shape: tuple[int, ...], scheme: str, *, fan_in: int = 1) -> Array:
+    """Drawn in float32 and then rounded: a draw in bfloat16 has few distinct values."""
+    flat = jax.random.normal(jax.random.key(seed), [math.prod(shape)])  # Compiles 6 times faster.
+    return (flat * fan_in**-0.5).astype(DTYPES[scheme]).reshape(shape)
+
+
+def _work(case: Case, layer: Layer, config: str) -> Work:
+    reference = functools.partial(fused_moe, backend="reference")
+    return Work(
+        draw=functools.partial(_draw, case),
+        step=functools.partial(_step, layer),
+        reference=functools.partial(_step, reference),
+        tolerance=TOLERANCE[case.scheme],
+        config=config,
+    )
+
+
+def _draw(case: Case) -> tuple[Experts, list[Batch]]:
+    _, hidden, inner, count, _ = case.shape
+    experts = Experts(
+        normal(0, (count, 2, inner, hidden), case.scheme, fan_in=hidden),
+        normal(1, (count, hidden, inner), case.scheme, fan_in=inner),
+    )
+    xs = normal(2, (case.rotations, case.tokens, hidden), case.scheme)
+    dy = normal(3, (case.tokens, hidden), case.scheme) if case.backward else None
+    ids, weights = map(jnp.asarray, choices(case))
+    return experts, [Batch(xs[i], Routing(ids[i], weights[i]), dy) for i in range(case.rotations)]
+
+
+def _step(layer: Layer, experts: Experts, batch: Batch) -> PyTree:
+    """y and, given dy, the gradients of x, the routing weights and the experts."""
+    x, routing, dy = batch
+    if dy is None:
+        return layer(x, routing, experts)
+
+    def forward(x: Array, weights: Array, experts: Experts) -> Array:
+        return layer(x, Routing(routing.ids, weights), experts)
+
+    y, pull_back = jax.vjp(forward, x, routing.weights, experts)
+    return y, pull_back(dy)
+
+
+def _ragged_dot_layer(
+    x: Float[Array, "T H"], routing: Routing, experts: Experts
+) -> Float[Array, "T H"]:
+    """The layer as JAX alone has it: sort, two ragged products, and a weighted sum."""
+    count, hidden, _ = experts.w2.shape
+    tokens, top_k = routing.ids.shape
+    order = jnp.argsort(routing.ids.ravel())
+    sizes = jnp.bincount(routing.ids.ravel(), length=count)
+    w13 = experts.w13.reshape(count, -1, hidden)
+    gate, up = jnp.split(jax.lax.ragged_dot(x[order // top_k], w13.mT, sizes), 2, axis=-1)
+    rows = jax.lax.ragged_dot(jax.nn.silu(gate) * up, experts.w2.mT, sizes)
+    slots = rows[jnp.argsort(order)].reshape(tokens, top_k, hidden)
+    return (slots * routing.weights[..., None]).sum(1).astype(x.dtype)

@@ -1,0 +1,51 @@
+"""The command-line options that say which cases to measure."""
+
+import argparse
+from collections.abc import Sequence
+
+from moe_jax.bench.cases import DTYPES, SHAPES, Case, Shape, parse_shape
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or int(text) == 0:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
+    return int(text)
+
+
+def _token_counts(text: str) -> list[int]:
+    return [positive(item) for item in text.split(",")]
+
+
+def _shapes(text: str) -> list[Shape]:
+    try:
+        return [parse_shape(item) for item in text.split(",")]
+    except ValueError as error:  # argparse shows the message of its own error type only.
+        raise argparse.ArgumentTypeError(str(error)) from error
+
+
+def add_layer_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--dtype", choices=DTYPES, default="bf16", help="default: %(default)s")
+    parser.add_argument("--backend", default="auto", help="default: %(default)s")
+
+
+def add_case_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--shapes", type=_shapes, help=f"comma-separated: HxIxExk, or {', '.join(SHAPES)}")
+    add("--tokens", type=_token_counts, help="comma-separated batch sizes")
+    add("--backward", action="store_true", help="time the forward pass and all gradients")
+    add(
+        "--routing",
+        default="uniform",
+        help="uniform (the default), skewed, or an .npz file with ids [layers, tokens, k]",
+    )
+
+
+def chosen_cases(
+    args: argparse.Namespace, scheme: str, shapes: Sequence[Shape], tokens: Sequence[int]
+) -> list[Case]:
+    """Each shape at each batch size; `shapes` and `tokens` stand in for options not given."""
+    return [
+        Case(shape, count, scheme, args.backward, args.routing)
+        for shape in dict.fromkeys(args.shapes or shapes)
+        for count in dict.fromkeys(args.tokens or tokens)
+    ]

@@ -1,0 +1,72 @@
+"""What a benchmark found, and the JSON file that keeps it."""
+
+import dataclasses
+import importlib.metadata
+import json
+import platform
+from pathlib import Path
+from typing import NamedTuple
+
+from moe_jax.bench.cases import Case, Shape
+
+OURS = "moe-jax"
+OUT_OF_MEMORY = "out of memory"
+
+
+class Measurement(NamedTuple):
+    """A case's figures, or why there are none.
+
+    Attributes:
+        error: the worst relative L2 error among the outputs, against float32.
+        scratch_bytes: the memory that one call needs besides its inputs and outputs.
+        config: the backend, or a peer's tiling.
+    """
+
+    microseconds: float | None = None
+    error: float | None = None
+    scratch_bytes: int | None = None
+    config: str | None = None
+    failure: str | None = None
+
+
+@dataclasses.dataclass
+class Results:
+    """The measurements of one run on one device, by contender and case."""
+
+    device: str
+    versions: dict[str, str]
+    measurements: dict[tuple[str, Case], Measurement] = dataclasses.field(default_factory=dict)
+
+    def save(self, path: Path) -> None:
+        rows = [
+            {"contender": contender, **vars(case), "shape": case.shape._asdict(), **found._asdict()}
+            for (contender, case), found in self.measurements.items()
+        ]
+        document = {"device": self.device, "versions": self.versions, "measurements": rows}
+        path.write_text(json.dumps(document, indent=1) + "\n")
+
+    @classmethod
+    def load(cls, path: Path) -> "Results":
+        try:
+            document = json.loads(path.read_bytes())
+            results = cls(document["device"], document["versions"])
+            for row in document["measurements"]:
+                contender, shape = row.pop("contender"), Shape(**row.pop("shape"))
+                found = Measurement(*(row.pop(field) for field in Measurement._fields))
+                results.measurements[contender, Case(shape, **row)] = found
+        except (KeyError, TypeError, ValueError) as error:
+            raise ValueError(f"{path} is not a file of results ({describe(error)}).") from error
+        return results
+
+
+def versions(*packages: str) -> dict[str, str]:
+    """The versions of Python, of JAX and of `packages`."""
+    found = {name: importlib.metadata.version(name) for name in ("jax", "jaxlib", *packages)}
+    return {"python": platform.python_version(), **found}
+
+
+def describe(error: BaseException) -> str:
+    """An error in a few words."""
+    if "RESOURCE_EXHAUSTED" in str(error) and OUT_OF_MEMORY in str(error).lower():
+        return OUT_OF_MEMORY
+    return f"{type(error).__name__}: {error}"[:500]

@@ -1,0 +1,61 @@
+"""Time a JAX computation as the device sees it, with the host's work hidden."""
+
+import statistics
+import time
+from collections.abc import Callable, Sequence
+
+import jax
+import numpy as np
+from jaxtyping import Array, PyTree
+
+Step = Callable[[PyTree, PyTree], PyTree]  # (weights, batch) -> outputs
+
+SECONDS = 0.1  # A GPU that is limited by power runs a shorter burst up to 9% faster.
+_SAMPLES = 10
+_FEWEST_SAMPLES = 3
+
+
+def rotated(step: Step) -> Callable[[PyTree, Sequence[PyTree]], list[PyTree]]:
+    """`step` on each batch in turn. Under one `jit` the calls share the cost of a launch.
+
+    A call's inputs pass through a barrier with the outputs of the call before. So calls cannot
+    overlap, nor share work done on the weights. Every output is returned, so none is dead code.
+    """
+
+    def run(weights: PyTree, batches: Sequence[PyTree]) -> list[PyTree]:
+        outputs = [step(weights, batches[0])]
+        for batch in batches[1:]:
+            outputs[-1], weights, batch = jax.lax.optimization_barrier(
+                (outputs[-1], weights, batch)
+            )
+            outputs.append(step(weights, batch))
+        return outputs
+
+    return run
+
+
+def microseconds(launch: Callable[[], PyTree]) -> float:
+    """The median time of `launch` over at least `SECONDS` of back-to-back work."""
+
+    def enqueue(count: int) -> Array:
+        """One array is enough to wait on. Dropping the rest lets launches reuse the memory."""
+        for _ in range(count - 1):
+            launch()
+        return jax.tree.leaves(launch())[0]
+
+    def finish(marker: Array) -> float:
+        marker.block_until_ready()
+        return time.perf_counter()
+
+    warm = finish(enqueue(1))
+    count = max(1, round(SECONDS / _SAMPLES / (finish(enqueue(1)) - warm)))
+
+    # The next sample is queued before this one is awaited, so the device never runs dry.
+    running = enqueue(count)
+    ends: list[float] = []
+    while len(ends) <= _FEWEST_SAMPLES or ends[-1] - ends[0] < SECONDS:
+        queued = enqueue(count)
+        ends.append(finish(running))
+        running = queued
+    finish(running)
+    return 1e6 * statistics.median(np.diff(ends).tolist()) / count

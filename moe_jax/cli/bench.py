@@ -1,0 +1,107 @@
+"""`moe-jax bench`: time `fused_moe` beside `lax.ragged_dot` and the hardware's floor."""
+
+import argparse
+import itertools
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+import jax
+from rich import box
+from rich.console import Console
+from rich.progress import Progress
+from rich.table import Table
+
+from moe_jax.bench.cases import STANDARD_SHAPES, STANDARD_TOKENS, Case, parse_shape
+from moe_jax.bench.floor import floor_microseconds
+from moe_jax.bench.layer import RAGGED_DOT, fused_moe_work, ragged_dot_work
+from moe_jax.bench.options import add_case_options, add_layer_options, chosen_cases
+from moe_jax.bench.results import OURS, OUT_OF_MEMORY, Measurement, Results, versions
+from moe_jax.bench.trial import Work, compile_all, measure
+
+_CPU_SHAPES = (parse_shape("256x128x16x2"),)
+_CPU_TOKENS = (16, 512)
+
+
+def add_options(parser: argparse.ArgumentParser) -> None:
+    add_case_options(parser)
+    add_layer_options(parser)
+    add = parser.add_argument
+    add("--no-ragged-dot", action="store_true", help="leave out lax.ragged_dot, which is slow")
+    add("--json", type=Path, metavar="FILE", help="save the results, as each case finishes")
+
+
+def main(args: argparse.Namespace, console: Console) -> int:
+    device = jax.devices()[0]
+    if device.platform == "cpu":
+        cases = chosen_cases(args, args.dtype, _CPU_SHAPES, _CPU_TOKENS)
+    else:
+        cases = chosen_cases(args, args.dtype, STANDARD_SHAPES, STANDARD_TOKENS)
+    works = {(OURS, case): fused_moe_work(case, args.backend) for case in cases}
+    if not args.no_ragged_dot:
+        works |= {(RAGGED_DOT, case): ragged_dot_work(case) for case in cases}
+
+    results = Results(device.device_kind, versions())
+    _measure_all(works, results, args.json)
+
+    passes = "forward and backward" if args.backward else "forward"
+    console.print(f"fused_moe on {results.device}: {args.dtype}, {passes}, {args.routing} routing")
+    for shape, group in itertools.groupby(cases, lambda case: case.shape):
+        console.print(f"\n{shape.name}: {shape.sizes}", style="bold")
+        console.print(_table(group, results, with_ragged_dot=not args.no_ragged_dot))
+    for (contender, case), found in results.measurements.items():
+        if found.failure:
+            console.print(f"{contender} failed on {case}: {found.failure}", soft_wrap=True)
+    return int(any(results.measurements[OURS, case].failure for case in cases))
+
+
+def _measure_all(
+    works: Mapping[tuple[str, Case], Work], results: Results, path: Path | None
+) -> None:
+    def save() -> None:
+        if path:
+            results.save(path.expanduser())
+
+    save()  # A path that cannot be written should fail before the work, not after.
+    # A display that refreshed itself would take the interpreter away from a timing.
+    with Progress(console=Console(stderr=True), transient=True, auto_refresh=False) as progress:
+        task = progress.add_task("Compiling", total=2 * len(works))
+        trials = compile_all(works, lambda: progress.update(task, advance=1, refresh=True))
+        for (contender, case), trial in trials.items():
+            progress.update(task, description=f"{contender}: {case}", refresh=True)
+            results.measurements[contender, case] = measure(trial)
+            progress.advance(task)
+            save()
+
+
+def _table(cases: Iterable[Case], results: Results, *, with_ragged_dot: bool) -> Table:
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
+    headers = ["tokens", "backend", "µs", "TFLOP/s", "of\nfloor", "error", "scratch\nMB"]
+    for header in headers + ["ragged_dot\nµs"] * with_ragged_dot:
+        table.add_column(header, justify="right", overflow="fold")
+    for case in cases:
+        cells = _figures(case, results.measurements[OURS, case], results.device)
+        if with_ragged_dot:
+            cells.append(_time(results.measurements[RAGGED_DOT, case]))
+        table.add_row(str(case.tokens), *cells)
+    return table
+
+
+def _figures(case: Case, found: Measurement, device: str) -> list[str]:
+    if found.microseconds is None:
+        return ["–", _time(found), "–", "–", "–", "–"]
+    floor = floor_microseconds(case, device)
+    teraflops = case.flops / found.microseconds / 1e6
+    return [
+        str(found.config),
+        _time(found),
+        f"{teraflops:.3f}" if teraflops < 1 else f"{teraflops:.1f}",
+        "–" if floor is None else f"{floor / found.microseconds:.0%}",
+        f"{found.error:.1e}",
+        "–" if found.scratch_bytes is None else f"{found.scratch_bytes / 1e6:.1f}",
+    ]
+
+
+def _time(found: Measurement) -> str:
+    if found.microseconds is None:
+        return OUT_OF_MEMORY if found.failure == OUT_OF_MEMORY else "failed"
+    return f"{found.microseconds:.1f}"

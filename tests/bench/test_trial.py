@@ -1,0 +1,67 @@
+import time
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from moe_jax.bench.results import OUT_OF_MEMORY, describe
+from moe_jax.bench.timing import SECONDS, microseconds, rotated
+from moe_jax.bench.trial import Work, compile_all, measure
+
+
+def draw():
+    return jnp.eye(8) + 1, [jnp.full((4, 8), value) for value in (1.0, 2.0, 3.0)]
+
+
+def products(weights, x):
+    return x @ weights, x.T @ x
+
+
+def test_no_rotated_call_is_dropped_or_shares_work_on_the_weights():
+    def step(weights, x):
+        return x @ (weights @ weights)
+
+    weights, batches = draw()
+    program = jax.jit(rotated(step)).lower(weights, batches).compile()
+
+    assert program.as_text().count(" dot(") == 2 * len(batches)
+    np.testing.assert_allclose(program(weights, batches), [step(weights, x) for x in batches])
+
+
+@pytest.mark.parametrize("seconds", [0.001, 0.06])
+def test_timing_is_per_launch_and_lasts_long_enough(monkeypatch, seconds):
+    done, launches = jnp.zeros(()), []
+    monkeypatch.setattr(time, "perf_counter", lambda: sum(launches))
+
+    def launch():
+        launches.append(seconds * (50 if len(launches) in (0, 5) else 1))  # Warm-up; an outlier.
+        return done
+
+    assert microseconds(launch) == pytest.approx(seconds * 1e6)
+    assert sum(launches[2:]) >= SECONDS
+
+
+def test_only_right_answers_are_timed_and_a_failure_spares_the_rest():
+    def scaled(factor):
+        return lambda weights, x: (x @ weights, factor * (x.T @ x))
+
+    def broken(weights, x):
+        raise NotImplementedError("no such kernel")
+
+    steps = {"broken": broken, "off": scaled(1.1), "nan": scaled(np.nan), "close": scaled(1.01)}
+    trials = compile_all({key: Work(draw, steps[key], products, 0.02, key) for key in steps})
+    found = {key: measure(trial) for key, trial in trials.items()}
+
+    assert found["broken"].failure == "NotImplementedError: no such kernel"
+    assert "error 0.1 exceeds 0.02" in found["off"].failure
+    assert "error inf exceeds" in found["nan"].failure
+    assert [key for key in found if found[key].microseconds] == ["close"]
+    assert found["close"].error == pytest.approx(0.01, rel=1e-3)
+
+
+def test_running_out_of_memory_is_told_from_other_failures():
+    error = jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory while trying to allocate")
+
+    assert describe(error) == OUT_OF_MEMORY
+    assert describe(ValueError("bad")) == "ValueError: bad"
