@@ -1,0 +1,1 @@
+"""Benchmarks that need more than the package: peers, recorded data, or a model to train."""

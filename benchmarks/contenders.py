@@ -1,0 +1,89 @@
+"""Who takes part in a comparison. Each is built in its own process, and imports only there."""
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from pathlib import Path
+from typing import NamedTuple, Protocol
+
+import jax
+import jax.numpy as jnp
+
+from benchmarks.peers.sglang.wheel import VERSION
+from moe_jax.bench.cases import Case
+from moe_jax.bench.layer import RAGGED_DOT, fused_moe_work, ragged_dot_work
+from moe_jax.bench.results import OURS, Measurement, describe
+from moe_jax.bench.trial import Trial, Work, compile_all, measure
+
+SGLANG = f"sglang-{VERSION}-triton"
+TORCH = "torch-grouped-mm"
+CUBLAS = "cublas-bmm"
+
+
+class Contender(Protocol):
+    packages: tuple[str, ...]  # Those whose versions are worth recording, besides JAX's.
+
+    def prepare(self, cases: Sequence[Case]) -> None:
+        """Compile. Others do the same meanwhile, so time nothing and keep no device memory."""
+
+    def measure(self, case: Case) -> Measurement:
+        """Check and time a case, with the device to oneself."""
+
+    def device_name(self) -> str: ...
+
+    def use_device(self) -> None:
+        """Run anything at all. This raises once a fault has left the device unusable."""
+
+
+class JaxContender:
+    packages: tuple[str, ...] = ()
+
+    def __init__(self, work: Callable[[Case], Work]) -> None:
+        self.work = work
+        self.trials: dict[Case, Future[Trial]] = {}
+        self.refusals: dict[Case, str] = {}
+
+    def prepare(self, cases: Sequence[Case]) -> None:
+        works = {}
+        for case in cases:
+            try:
+                works[case] = self.work(case)
+            except ValueError as error:
+                self.refusals[case] = describe(error)
+        self.trials = compile_all(works)
+
+    def measure(self, case: Case) -> Measurement:
+        if case in self.refusals:
+            return Measurement(failure=self.refusals[case])
+        return measure(self.trials[case])
+
+    def device_name(self) -> str:
+        return jax.devices()[0].device_kind
+
+    def use_device(self) -> None:
+        float(jnp.ones(()) + 1)
+
+
+class Settings(NamedTuple):
+    device: str  # "cuda" or "cpu".
+    backend: str  # Ours.
+    sglang_root: Path  # The unpacked wheel.
+
+
+def build(name: str, settings: Settings) -> Contender:
+    if name == OURS:
+        return JaxContender(lambda case: fused_moe_work(case, settings.backend))
+    if name == RAGGED_DOT:
+        return JaxContender(ragged_dot_work)
+    if name == SGLANG:
+        from benchmarks.peers.sglang.contender import SGLang
+
+        return SGLang(settings.device, settings.sglang_root)
+    if name == TORCH:
+        from benchmarks.peers.torch_grouped import TorchGrouped
+
+        return TorchGrouped(settings.device)
+    if name == CUBLAS:
+        from benchmarks.peers.cublas import Cublas
+
+        return Cublas(settings.device)
+    raise ValueError(f"Unknown contender {name!r}.")

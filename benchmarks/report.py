@@ -1,0 +1,157 @@
+"""Print saved results as Markdown: our figures, and each peer's time over ours.
+
+python -m benchmarks.report benchmarks/results/forward.json
+"""
+
+import argparse
+import functools
+import json
+import statistics
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from benchmarks.contenders import SGLANG, TORCH
+from moe_jax.bench.cases import Case
+from moe_jax.bench.floor import floor_microseconds
+from moe_jax.bench.results import OURS, Measurement, Results
+
+_STORED = Path(__file__).parent / "data" / "peers_h100.jsonl"
+_STORED_DEVICE = "NVIDIA H100 80GB HBM3"
+
+# (peer, scheme, backward) -> tokens -> the geometric mean over the standard shapes to reach.
+_TARGETS = {
+    (SGLANG, "bf16", False): {1: 0.97, 16: 0.98, 128: 0.98, 1024: 1.08, 8192: 1.12},
+    (TORCH, "bf16", True): {1024: 1.20, 8192: 1.15},
+}
+
+
+def report(results: Results) -> str:
+    """The results of one run, whose cases differ only in shape and tokens."""
+    if not results.measurements:
+        return "Nothing was measured."
+    return "\n\n".join(_sections(results))
+
+
+def markdown_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    """The first column is aligned to the left and the others to the right."""
+    rule = ["---", *["---:"] * (len(header) - 1)]
+    return "\n".join(f"| {' | '.join(row)} |" for row in (header, rule, *rows))
+
+
+def _sections(results: Results) -> Iterator[str]:
+    cases = list(dict.fromkeys(case for _, case in results.measurements))
+    names = list(dict.fromkeys(name for name, _ in results.measurements))
+    first = cases[0]
+    passes = "forward and backward" if first.backward else "forward"
+    software = ", ".join(f"{name} {version}" for name, version in results.versions.items())
+    yield f"{results.device}; {first.scheme}, {passes}, {first.routing} routing; {software}."
+
+    for name in names if OURS not in names else [OURS]:
+        yield f"{name}:"
+        yield _figures(results, name)
+    if OURS in names:
+        yield from _comparisons(results, [name for name in names if name != OURS], cases)
+    failures = [
+        f"- {name} failed on {case}: {' '.join(found.failure.split())}"
+        for (name, case), found in results.measurements.items()
+        if found.failure
+    ]
+    if failures:
+        yield "\n".join(failures)
+
+
+def _figures(results: Results, name: str) -> str:
+    rows = []
+    for (contender, case), found in results.measurements.items():
+        if contender != name or found.microseconds is None:
+            continue
+        floor = floor_microseconds(case, results.device)
+        rows.append(
+            [
+                case.shape.name,
+                str(case.tokens),
+                str(found.config),
+                f"{found.microseconds:.1f}",
+                f"{case.flops / found.microseconds / 1e6:.1f}",
+                "–" if floor is None else f"{floor / found.microseconds:.0%}",
+                f"{found.error:.1e}",
+                _scratch(case, found.scratch_bytes),
+            ]
+        )
+    header = ["Shape", "Tokens", "Run as", "µs", "TFLOP/s", "Of floor", "Error"]
+    return markdown_table([*header, "Scratch, MB (× 2·T·k·(H + I))"], rows)
+
+
+def _scratch(case: Case, size: int | None) -> str:
+    """Also as a multiple of what the two products' outputs take, in 16 bits."""
+    outputs = 2 * case.slots * (case.shape.hidden + case.shape.intermediate)
+    return "–" if size is None else f"{size / 1e6:.1f} ({size / outputs:.2f})"
+
+
+def _comparisons(results: Results, peers: Sequence[str], cases: Sequence[Case]) -> Iterator[str]:
+    def measured(name: str) -> dict[Case, float | None]:
+        found = (results.measurements.get((name, case), Measurement()) for case in cases)
+        return {case: one.microseconds for case, one in zip(cases, found, strict=True)}
+
+    scheme, backward = cases[0].scheme, cases[0].backward
+    for peer in peers:
+        yield f"{peer}'s time over ours, in the same run (its µs in brackets):"
+        yield _ratios(measured(OURS), measured(peer), _TARGETS.get((peer, scheme, backward), {}))
+    if peers or results.device != _STORED_DEVICE or cases[0].routing != "uniform":
+        return
+    for (peer, *work), targets in _TARGETS.items():
+        if work == [scheme, backward]:
+            yield f"{peer}'s stored time, from another run, over ours (its µs in brackets):"
+            yield _ratios(measured(OURS), {case: _stored(peer, case) for case in cases}, targets)
+
+
+def _ratios(
+    ours: dict[Case, float | None], theirs: dict[Case, float | None], targets: dict[int, float]
+) -> str:
+    ratios = {case: theirs[case] / ours[case] for case in ours if ours[case] and theirs[case]}
+    cells = {
+        (case.shape, case.tokens): f"{ratio:.2f} ({theirs[case]:.0f})"
+        for case, ratio in ratios.items()
+    }
+    shapes = list(dict.fromkeys(case.shape for case in ours))
+    counts = sorted({case.tokens for case in ours})
+
+    def mean(tokens: int) -> str:
+        column = [ratio for case, ratio in ratios.items() if case.tokens == tokens]
+        if not column:
+            return "–"
+        partial = f" ({len(column)} of {len(shapes)} shapes)" if len(column) < len(shapes) else ""
+        return f"**{statistics.geometric_mean(column):.2f}**{partial}"
+
+    rows = [[shape.name, *(cells.get((shape, n), "–") for n in counts)] for shape in shapes]
+    rows.append(["geometric mean", *map(mean, counts)])
+    if targets:
+        rows.append(["target", *(f"{targets[n]:.2f}" if n in targets else "–" for n in counts)])
+    return markdown_table(["Shape", *(f"T = {n}" for n in counts)], rows)
+
+
+def _stored(peer: str, case: Case) -> float | None:
+    passes = "fwd+bwd" if case.backward else "fwd"
+    return _stored_times().get((peer, case.shape.name, case.tokens, case.scheme, passes))
+
+
+@functools.cache
+def _stored_times() -> dict[tuple[str, str, int, str, str], float | None]:
+    rows = map(json.loads, _STORED.read_bytes().splitlines())
+    return {
+        (row["peer"], row["shape"], row["tokens"], row["scheme"], row["pass"]): row["microseconds"]
+        for row in rows
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description="Print saved results as Markdown.")
+    parser.add_argument("files", nargs="+", type=Path, help="from compare, or moe-jax bench --json")
+    try:
+        print("\n\n".join(report(Results.load(path)) for path in parser.parse_args().files))
+    except (OSError, ValueError) as error:
+        parser.error(str(error))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,102 @@
+import os
+import zipfile
+from unittest import mock
+
+import pytest
+
+from benchmarks import compare
+from benchmarks.contenders import SGLANG
+from benchmarks.report import report
+from benchmarks.turns import Job, Measured, Patience, take_turns
+from moe_jax.bench.cases import SHAPES, Case, Shape
+from moe_jax.bench.results import OURS, Measurement, Results
+from tests.bench.faulty_contender import Faulty
+
+
+def results_of(times, device="a card"):
+    measurements = {
+        (name, Case(SHAPES[shape], 8192)): (
+            Measurement(time, 1e-3, 10**6, "mosaic") if time else Measurement(failure="timed out")
+        )
+        for (name, shape), time in times.items()
+    }
+    return Results(device, {"jax": "0"}, measurements)
+
+
+def test_a_case_that_goes_wrong_loses_no_other():
+    def job(*names):
+        return Job("faulty", Faulty, [Case(Shape(name, 1, 1, 1, 1), 5) for name in names])
+
+    jobs = [job("does not compile"), job("raises", "faults", "fine", "hangs"), job("crashes")]
+
+    events = [event for event in take_turns(jobs, Patience(60, 2)) if isinstance(event, Measured)]
+
+    assert [(e.case.shape.name, e.measurement.failure or e.measurement[0]) for e in events] == [
+        ("does not compile", "while compiling: RuntimeError: no compiler"),
+        ("raises", "ArithmeticError: wrong answer"),
+        ("faults", "RuntimeError: illegal address"),
+        ("crashes", "the process ended with 7"),
+        ("fine", 5),
+        ("hangs", "timed out"),
+    ]
+
+
+@mock.patch.dict(os.environ)
+def test_a_comparison_saves_what_it_prints(tmp_path, capsys):
+    options = "--device cpu --peers ragged_dot --shapes 32x16x4x2 --tokens 130"
+
+    assert compare.main([*options.split(), "--out", str(tmp_path / "out.json")]) == 0
+
+    results = Results.load(tmp_path / "out.json")
+    ours, theirs = (found.microseconds for found in results.measurements.values())
+    printed = capsys.readouterr().out
+    assert printed == report(results) + "\n"
+    assert f"| geometric mean | **{theirs / ours:.2f}** |" in printed
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ("", "needs --sglang-wheel"),
+        ("--sglang-wheel other.whl", "not a wheel of sglang"),
+        ("--backward --peers sglang", "sglang has no backward pass"),
+        ("--scheme int4 --peers torch", "torch has no int4"),
+        ("--peers --routing missing.npz", "Cannot read routing from missing.npz"),
+    ],
+)
+def test_bad_options_are_refused_before_any_work(tmp_path, monkeypatch, capsys, options, message):
+    monkeypatch.chdir(tmp_path)
+    zipfile.ZipFile("other.whl", "w").close()
+
+    with pytest.raises(SystemExit, match="2"):
+        compare.main(["--out", "out.json", *options.split()])
+
+    assert message in capsys.readouterr().err
+
+
+def test_the_mean_is_geometric_and_says_when_shapes_are_missing():
+    ours = {(OURS, "mixtral"): 100, (OURS, "olmoe"): 10, (OURS, "qwen3-30b"): None}
+    theirs = {(SGLANG, "mixtral"): 800, (SGLANG, "olmoe"): 5, (SGLANG, "qwen3-30b"): 1}
+
+    text = report(results_of(ours | theirs))
+
+    assert "| mixtral | 8.00 (800) |\n| olmoe | 0.50 (5) |\n| qwen3-30b | – |" in text
+    assert "| geometric mean | **2.00** (2 of 3 shapes) |\n| target | 1.12 |" in text
+    assert "moe-jax failed on qwen3-30b, T=8192: timed out" in text
+
+
+def test_stored_times_stand_in_on_their_own_kind_of_card_only():
+    times = {(OURS, "mixtral"): 4609}
+
+    on_h100 = report(results_of(times, "NVIDIA H100 80GB HBM3"))
+
+    assert "from another run" in on_h100 and "| mixtral | 2.00 (9218) |" in on_h100
+    assert SGLANG not in report(results_of(times))
+
+
+@pytest.mark.parametrize("text", ["", "[]", '{"device": "cpu"}'])
+def test_a_damaged_results_file_is_named(tmp_path, text):
+    (tmp_path / "cut.json").write_text(text)
+
+    with pytest.raises(ValueError, match=r"cut\.json is not a file of results"):
+        Results.load(tmp_path / "cut.json")
