@@ -106,7 +106,11 @@ def _jobs(names: Sequence[str], cases: Sequence[Case], settings: Settings) -> It
 def _share(device: str) -> None:
     """Set the environment that the jobs' processes inherit."""
     if device == "cuda":
-        os.environ.update(JAX_PLATFORMS="cuda,cpu", XLA_PYTHON_CLIENT_PREALLOCATE="false")
+        os.environ.update(
+            JAX_PLATFORMS="cuda,cpu",  # Named, so that a missing GPU is an error.
+            XLA_PYTHON_CLIENT_PREALLOCATE="false",
+            XLA_PYTHON_CLIENT_MEM_FRACTION="0.9",
+        )
     else:
         os.environ.update(JAX_PLATFORMS="cpu", TRITON_INTERPRET="1")
 

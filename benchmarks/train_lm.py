@@ -24,6 +24,7 @@ from benchmarks.report import markdown_table
 from moe_jax import MoE
 from moe_jax.bench.options import positive
 from moe_jax.bench.results import versions
+from moe_jax.bench.trial import UNTUNED
 
 _HIDDEN, _INTERMEDIATE, _EXPERTS, _TOP_K = 256, 256, 8, 2
 _LAYERS, _HEADS, _LENGTH = 2, 4, 128
@@ -73,7 +74,8 @@ def _batches(steps: int, size: int) -> Int[np.ndarray, "steps B L+1"]:
 
 def _initial_state(seed: Int[Array, ""]) -> tuple[nnx.State, nnx.State]:
     """The parameters and the rest. Neither depends on the backend."""
-    return nnx.state(LanguageModel("auto", nnx.Rngs(seed)), nnx.Param, ...)
+    key = jax.random.key(seed, impl="rbg")  # This generator compiles much faster than the default.
+    return nnx.state(LanguageModel("auto", nnx.Rngs(key)), nnx.Param, ...)
 
 
 def _train(
@@ -100,7 +102,7 @@ def loss_curves(
     backends: Sequence[str], steps: int, batch_size: int
 ) -> dict[str, Float[np.ndarray, "seeds steps"]]:
     batches, initial_state = _batches(steps, batch_size), jax.jit(_initial_state)
-    train = jax.jit(_train, static_argnums=0)
+    train = jax.jit(_train, static_argnums=0, compiler_options=UNTUNED)
     abstract = initial_state.eval_shape(0)
     with ThreadPoolExecutor() as pool:  # Compiling takes longer than training.
         programs = pool.map(lambda name: train.lower(name, abstract, batches).compile(), backends)

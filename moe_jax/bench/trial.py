@@ -14,8 +14,8 @@ from moe_jax.bench.timing import Step, microseconds, rotated
 
 Key = TypeVar("Key")
 
-# The reference runs once, so a search for its best matrix product would cost more than it saves.
-_UNTUNED: dict[str, str | bool | int] = {
+# Compiler options for what is not timed: a search for its best products costs more than it saves.
+UNTUNED: dict[str, str | bool | int] = {
     "xla_gpu_autotune_level": 0,
     "xla_gpu_enable_triton_gemm": False,
 }
@@ -90,7 +90,7 @@ def _compile(work: Work) -> Trial:
         draw.lower().compile(),
         step.lower(weights, batches[0]).compile(),
         jax.jit(rotated(step)).lower(weights, batches).compile(),
-        jax.jit(error).lower(outputs, weights, batches[0]).compile(_UNTUNED),
+        jax.jit(error).lower(outputs, weights, batches[0]).compile(UNTUNED),
     )
 
 
