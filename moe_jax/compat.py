@@ -1,9 +1,69 @@
-"""Every private JAX name that the package uses, and every difference between JAX versions."""
+"""Every private JAX name that the package uses, and every difference between JAX versions.
+
+Pallas is imported only where needed, since the XLA backend must load without it.
+"""
+
+import functools
+from typing import Any
 
 import jax
+from jax.extend.core import Primitive
+from jax.interpreters import ad
 from jaxtyping import Array
+
+HAS_MOSAIC = jax.__version_info__ >= (0, 11, 2)
 
 
 def varying_axes(array: Array) -> frozenset[str]:
     """The mapped mesh axes along which `array` may differ."""
     return jax.typeof(array).mat.varying
+
+
+def interpreting() -> bool:
+    """Whether kernels traced now will run in Pallas's interpreter."""
+    from jax._src import config
+
+    return config.pallas_tpu_interpret_mode_context_manager.value is not None
+
+
+def read_only_ref_type() -> Any:
+    """The type of a kernel input for `inline_mgpu`."""
+    from jax.experimental.pallas import mosaic_gpu as plgpu
+
+    return plgpu.RefType(**({"write": False} if jax.__version_info__ >= (0, 12) else {}))
+
+
+def without_tiling(ref: Any) -> Any:
+    """A swizzled and tiled shared-memory ref in its physical shape, only swizzled."""
+    return type(ref)(ref.ref, ref.transforms[:1])
+
+
+def arrive_after_copies(barriers: Any, index: Array) -> None:
+    """Arrive on `barriers[index]` once each lane's `cp.async` copies have landed."""
+    _arrival_primitive().bind(barriers, index)
+
+
+@functools.cache
+def _arrival_primitive() -> Primitive:  # `inline_mgpu` takes no barriers.
+    from jax._src.pallas.mosaic_gpu import core, lowering
+    from jax.experimental.pallas import mosaic_gpu as plgpu
+    from jaxlib.mlir.dialects import nvvm
+
+    primitive = Primitive("arrive_after_copies")
+    primitive.multiple_results = True
+    primitive.def_effectful_abstract_eval(lambda *_: ((), {core._memory_effect}))
+
+    @lowering.register_lowering_rule(primitive, plgpu.LoweringSemantics.Lane)
+    def lower(_: Any, barriers: Any, index: Any) -> tuple[()]:
+        nvvm.cp_async_mbarrier_arrive(barriers[lowering._as_index(index)].get_ptr(), noinc=True)
+        return ()
+
+    return primitive
+
+
+def allow_autodiff_in_kernels() -> None:
+    """Teach Mosaic GPU the addition with which `jax.vjp` sums cotangents."""
+    from jax._src.pallas.mosaic_gpu import core, lowering
+
+    rules = lowering.mosaic_lowering_rules[core.LANExWG_SEMANTICS]
+    rules.setdefault(ad.add_jaxvals_p, rules[jax.lax.add_p])

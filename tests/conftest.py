@@ -1,6 +1,10 @@
+import os
+
 import jax
 import pytest
 
+# Several test processes share one GPU.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 jax.config.update("jax_num_cpu_devices", 8)
 
 

@@ -1,0 +1,119 @@
+"""Code for single CUDA threads, which Pallas otherwise hides inside a warpgroup.
+
+A Pallas scalar is a register of each of the warpgroup's 128 lanes. Pallas takes the copies to
+be equal but does not rely on it, so scalar arithmetic, loads and stores that start from
+`thread_index()` are ordinary per-thread code. The interpreter can run none of this.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.experimental.mosaic.gpu as mgpu
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.mosaic.gpu import utils
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import llvm
+from jaxtyping import Array, Int
+
+from moe_jax.compat import interpreting, read_only_ref_type
+
+WARP = 32
+WARPGROUP = 128
+
+Ref = Any  # A Pallas reference to global or shared memory, or to barriers.
+Scalar = Int[Array, ""]
+
+_SCALAR = plgpu.Layout.WG_SPLAT(())
+
+
+def ptx(text: str, *operands: Scalar | int, source: Ref = None) -> None:
+    """Run `text` on int32 operands $0, $1, ..., the last being `source`'s address if given."""
+
+    def emit(_: Any, scalars: list[Any], refs: list[Any]) -> None:
+        addresses = [_address(ref, 64) for ref in refs]
+        utils.inline_ptx(text, *_registers(scalars), *addresses, convergent=True)
+
+    refs = [] if source is None else [source]
+    types = [_SCALAR] * len(operands), [read_only_ref_type()] * len(refs)
+    plgpu.inline_mgpu(arg_types=types)(emit)([jnp.int32(value) for value in operands], refs)
+
+
+def ptx_value(text: str, *operands: Scalar | int, collective: bool = False) -> Scalar:
+    """The int32 $0 that `text` computes from $1, $2, ..., with its warp if `collective`."""
+
+    def emit(_: Any, *scalars: Any) -> Any:
+        i32 = ir.IntegerType.get_signless(32)
+        flags = {"has_side_effects": collective, "convergent": collective}
+        return _scalar(utils.inline_ptx(text, *_registers(scalars), result_types=i32, **flags))
+
+    return _returning_scalar(emit, [_SCALAR] * len(operands))(*map(jnp.int32, operands))
+
+
+def shared_address(ref: Ref) -> Scalar:
+    """The byte at which a whole, untransformed buffer starts in shared memory."""
+    return _returning_scalar(lambda _, ref: _scalar(_address(ref, 32)), [plgpu.RefType()])(ref)
+
+
+def thread_index() -> Scalar:
+    """This CUDA thread's number within its block."""
+    return ptx_value("mov.u32 $0, %tid.x;")
+
+
+def for_each(count: Scalar, body: Callable[[Scalar], None]) -> None:
+    """Run `body(i)` for every i below `count`, shared out among the warpgroup's lanes."""
+    if interpreting():
+        pl.loop(0, count)(body)
+    else:
+        strided_loop(rem(thread_index(), WARPGROUP), count, WARPGROUP, body)
+
+
+def strided_loop(
+    start: Scalar, stop: Scalar | int, stride: Scalar | int, body: Callable[[Scalar], None]
+) -> None:
+    """`for i in range(start, stop, stride)`, where each lane may have its own bounds."""
+
+    def step(index: Scalar) -> Scalar:
+        body(index)
+        return index + stride
+
+    lax.while_loop(lambda index: index < stop, step, start)
+
+
+def sync_warpgroup() -> None:
+    """Let every lane see what the others have written to shared memory."""
+    if not interpreting():
+        plgpu.inline_mgpu()(lambda _: mgpu.warpgroup_barrier())()
+
+
+def div(a: Scalar, b: Scalar | int) -> Scalar:
+    """`a // b` where neither is negative, without the instructions that round down."""
+    return lax.div(a, jnp.int32(b))
+
+
+def rem(a: Scalar, b: Scalar | int) -> Scalar:
+    return lax.rem(a, jnp.int32(b))
+
+
+def ceil_div(a: Scalar, b: Scalar | int) -> Scalar:
+    return div(a + b - 1, b)
+
+
+def _returning_scalar(emit: Callable[..., Any], types: list[Any]) -> Callable[..., jax.Array]:
+    result = plgpu.ShapeDtypeStruct((), jnp.int32, layout=_SCALAR)
+    return plgpu.inline_mgpu(arg_types=types, return_type=result)(emit)
+
+
+def _registers(scalars: Any) -> list[ir.Value]:
+    return [scalar.registers.item() for scalar in scalars]
+
+
+def _scalar(register: ir.Value) -> Any:
+    return mgpu.FragmentedArray.splat(register, (), is_signed=True)
+
+
+def _address(ref: ir.Value, bits: int) -> ir.Value:
+    return llvm.ptrtoint(ir.IntegerType.get_signless(bits), utils.memref_ptr(ref))

@@ -1,0 +1,55 @@
+"""Launching a kernel whose refs go by name."""
+
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any
+
+import jax
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxtyping import Array
+
+from moe_jax.compat import interpreting
+
+_COMPILER_PARAMS = plgpu.CompilerParams(
+    approx_math=True,
+    unsafe_no_auto_barriers=True,
+    reduction_scratch_bytes=0,
+    lowering_semantics=plgpu.LoweringSemantics.Lane,
+)
+PDL = [True]
+
+
+def launch(
+    name: str,
+    kernel: Callable[[SimpleNamespace], None],
+    blocks: int,
+    warpgroups: int,
+    inputs: dict[str, Array | None],
+    outputs: dict[str, jax.ShapeDtypeStruct | None],
+    scratch: dict[str, Any],
+) -> dict[str, Any]:
+    """Run `kernel(refs)`, where the array `x` is `refs.x_gmem`. An absent array stays None."""
+    given = {key: array for key, array in inputs.items() if array is not None}
+    wanted = {key: shape for key, shape in outputs.items() if shape is not None}
+
+    def body(*arrays: Any, **scratch_refs: Any) -> None:
+        found = dict(zip([*given, *wanted], arrays, strict=True))
+        gmem = {f"{key}_gmem": found.get(key) for key in [*inputs, *outputs]}
+        if not interpreting() and PDL[0]:
+            # The launch overlaps the kernel before, whose results are ready after the wait.
+            plgpu.griddepcontrol_wait()
+            plgpu.griddepcontrol_launch_dependents()
+        kernel(SimpleNamespace(**gmem, **scratch_refs))
+
+    results = plgpu.kernel(
+        body,
+        out_type=tuple(wanted.values()),
+        scratch_types=scratch,
+        grid=(blocks,),
+        grid_names=("block",),
+        num_threads=warpgroups,
+        thread_name="warpgroup",
+        kernel_name=f"moe_{name}",
+        compiler_params=_COMPILER_PARAMS,
+    )(*given.values())
+    return dict.fromkeys(outputs) | dict(zip(wanted, results, strict=True))

@@ -1,0 +1,121 @@
+"""What only a Hopper GPU can show: real sizes, far offsets, and the per-thread code."""
+
+import pathlib
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from moe_jax import Experts, Routing, choose_backend, fused_moe
+from tests.layers import Layer, assert_close, assert_conforms, random_layer, with_gradients
+
+pytestmark = pytest.mark.gpu
+
+GRANITE_ROUTING = pathlib.Path(__file__).parents[3] / "benchmarks/data/granite_routing.npz"
+
+
+def device_normal(seed, shape, scale=1.0):
+    """Normal-looking bfloat16 made in one pass, for arrays too big to draw in float32."""
+
+    def make():
+        code = jnp.uint32(seed + 1)
+        for axis in range(len(shape)):
+            code = (code + jax.lax.broadcasted_iota(jnp.uint32, shape, axis)) * jnp.uint32(2654435761)
+            code = (code ^ (code >> 15)) * jnp.uint32(2246822519)
+            code ^= code >> 13
+        return (((code >> 16) + (code & 65535) - 65535.0) * (scale / 26755)).astype(jnp.bfloat16)
+
+    return jax.jit(make)()
+
+
+def big_layer(tokens, hidden, inner, experts, k):
+    routing = random_layer(tokens, 8, 8, experts, k).routing
+    w13 = device_normal(1, (experts, 2, inner, hidden), hidden**-0.5)
+    w2 = device_normal(2, (experts, hidden, inner), inner**-0.5)
+    return Layer(device_normal(0, (tokens, hidden)), routing, Experts(w13, w2))
+
+
+@pytest.mark.parametrize(
+    ("slots", "experts", "height"),
+    [(1, 1, 16), (33, 5, 16), (1000, 31, 64), (5000, 32, 192), (9000, 4096, 16), (300001, 256, 160)],
+)
+def test_the_sort_kernel_gives_the_plan(slots, experts, height):
+    from moe_jax.backends.mosaic.sort import sort_slots, sort_slots_with_xla
+
+    rng = np.random.default_rng(slots)
+    by_kernel = jax.jit(lambda ids: sort_slots(ids, experts, height, 132))
+    by_xla = jax.jit(lambda ids: sort_slots_with_xla(ids, experts, height))
+    for ids in (
+        rng.integers(0, experts, slots),
+        rng.integers(-2, experts + 2, slots),
+        rng.integers(-(2**31), 2**31, slots),
+        np.full(slots, experts - 1),
+    ):
+        got, expected = (sort(ids.astype(np.int32)[:, None]) for sort in (by_kernel, by_xla))
+        used = int(expected.schedule.used[0])
+        jax.tree.map(np.testing.assert_array_equal, got[:3], expected[:3])
+        np.testing.assert_array_equal(got.schedule.used, [used])
+        np.testing.assert_array_equal(got.schedule.table[:used], expected.schedule.table[:used])
+
+
+def test_granite_with_its_real_routing():
+    layer = big_layer(2048, 1024, 512, 32, 8)
+    for ids in np.load(GRANITE_ROUTING)["ids"][[0, 11, 23]]:
+        assert_conforms(layer.with_ids(ids), backend="mosaic")
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [(2, 2048, 768, 8, 4), (100, 2880, 2880, 4, 2), (600, 2048, 1408, 12, 2), (7000, 512, 1024, 3, 2)],
+    ids=str,
+)
+def test_real_widths(shape):
+    assert_conforms(big_layer(*shape), backend="mosaic")
+
+
+def test_a_token_gets_the_same_bits_in_any_batch():
+    x, routing, experts = big_layer(257, 512, 256, 8, 4)
+    among_others = fused_moe(x, routing, experts, backend="mosaic")
+    last = jax.tree.map(lambda array: array[-1:], (x, routing))
+    assert_close(fused_moe(*last, experts, backend="mosaic"), among_others[-1:], 0)
+
+
+@pytest.mark.parametrize(
+    "shape", [(40000, 7168, 64, 8, 8), (310000, 7168, 64, 4, 1)], ids=["answers", "tokens"]
+)
+def test_rows_past_two_to_the_31_elements(shape):
+    layer = big_layer(*shape)
+    layer.routing.ids[-4:] = shape[3] - 1  # The last tokens get the last rows.
+    tail = layer._replace(x=layer.x[-4:], routing=jax.tree.map(lambda a: a[-4:], layer.routing))
+    dy = jax.jit(lambda x: jnp.zeros_like(x).at[-4:].set(x[:4]))(layer.x)
+
+    got = with_gradients(layer, dy, backend="mosaic")
+
+    got |= {name: got[name][-4:] for name in ("y", "x", "weights")}
+    assert_close(got, with_gradients(tail, dy[-4:], backend="reference"), 2e-2)
+
+
+def test_weights_past_two_to_the_31_elements():
+    x, routing, experts = layer = big_layer(24, 7168, 2048, 152, 2)
+    routing.ids[:] = 150 + routing.ids % 2
+    last = Layer(x, Routing(routing.ids - 150, routing.weights), jax.tree.map(lambda w: w[150:], experts))
+
+    got = with_gradients(layer, backend="mosaic")
+
+    got |= {name: got[name][150:] for name in ("w13", "w2")}
+    assert_close(got, with_gradients(last, backend="reference"), 2e-2)
+
+
+def test_auto_picks_mosaic_where_it_can_and_xla_elsewhere():
+    layer = jax.device_put(random_layer(dtype="bfloat16"))
+    assert choose_backend(layer.x, layer.experts).name == "mosaic"
+    assert_close(with_gradients(layer), with_gradients(layer, backend="mosaic"), 0)
+
+    for other in (random_layer(), random_layer(hidden=20, dtype="bfloat16")):
+        with pytest.warns(UserWarning, match="slow xla backend"):
+            assert_conforms(other)
+
+
+def test_auto_serves_arrays_that_live_on_the_cpu():
+    assert_conforms(jax.device_put(random_layer(dtype="bfloat16"), jax.devices("cpu")[0]))
