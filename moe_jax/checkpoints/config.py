@@ -10,6 +10,15 @@ from moe_jax.checkpoints.files import read_json_object
 
 T = TypeVar("T")
 
+_KINDS: Mapping[type, str] = {
+    int: "a whole number",
+    float: "a finite number",
+    bool: "true or false",
+    str: "a string",
+    list: "a list",
+    dict: "an object",
+}
+
 
 @dataclasses.dataclass(frozen=True)
 class Config:
@@ -31,7 +40,7 @@ class Config:
         if kind is float and type(value) is int:
             value = float(value)
         if type(value) is not kind or (isinstance(value, float) and not math.isfinite(value)):
-            raise ValueError(f"{self.path} has {key}={value!r}; it must be a {kind.__name__}.")
+            raise ValueError(f"{self.path} has {key}={value!r}; it must be {_KINDS[kind]}.")
         return value
 
     def count(self, *spellings: str, least: int = 1) -> int:

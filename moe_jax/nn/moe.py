@@ -80,8 +80,9 @@ class MoE(nnx.Module):
         backend: str = "auto",
         rngs: nnx.Rngs,
     ) -> None:
-        check_sizes(1, hidden_size=hidden_size, intermediate_size=intermediate_size)
-        check_sizes(1, num_experts=num_experts)
+        check_sizes(
+            1, hidden_size=hidden_size, intermediate_size=intermediate_size, num_experts=num_experts
+        )
         check_sizes(0, shared_size=shared_size, hash_vocab_size=hash_vocab_size)
         Selection(top_k, num_groups, top_groups, group_score).check(num_experts)
         check_score(score)
@@ -159,8 +160,8 @@ class MoE(nnx.Module):
         if dtype is not None:
             check_float_dtype("dtype", dtype)
         spec, arrays = read_layer(folder_or_hub_id, layer, dtype)
-        settings = {"dtype": dtype, "param_dtype": arrays["w13"].dtype, "backend": backend}
-        module = nnx.eval_shape(lambda: cls(**vars(spec), **settings, rngs=nnx.Rngs(0)))
+        settings: dict[str, Any] = dict(vars(spec), dtype=dtype, param_dtype=arrays["w13"].dtype)
+        module = nnx.eval_shape(lambda: cls(**settings, backend=backend, rngs=nnx.Rngs(0)))
         for name, array in arrays.items():
             getattr(module, name).set_value(jnp.asarray(array))
         return module

@@ -2,10 +2,10 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 
 from moe_jax.nn import MoE
-from tests.routing.oracle import normal
 
 EVERYTHING = {
     "score": "sigmoid",
@@ -18,12 +18,21 @@ EVERYTHING = {
 }
 
 
-def make_layer(seed=0, **options):
+def abstract_layer(**options):
     """H=16, I=8, E=6, k=2."""
-    layer = MoE(16, 8, 6, 2, bias_init=nnx.initializers.normal(0.3), rngs=nnx.Rngs(seed), **options)
-    if layer.selection_bias is not None:
-        layer.selection_bias.set_value(jnp.asarray(0.1 * normal(6, seed=seed)))
-    return layer
+    return nnx.eval_shape(lambda: MoE(16, 8, 6, 2, rngs=nnx.Rngs(0), **options))
+
+
+def make_layer(seed=0, **options):
+    """The values come from NumPy, as compiling JAX's generators would take most of the time."""
+    rng = np.random.default_rng(seed)
+
+    def draw(leaf):
+        if leaf.dtype == jnp.int32:
+            return jnp.asarray(rng.integers(6, size=leaf.shape, dtype=np.int32))
+        return jnp.asarray(rng.normal(scale=0.3, size=leaf.shape).astype(leaf.dtype))
+
+    return jax.tree.map(draw, abstract_layer(**options))
 
 
 @jax.jit

@@ -8,7 +8,7 @@ from moe_jax.activation import Activation
 from moe_jax.nn import MoE, RouterState
 from moe_jax.routing.balance import load_balance_loss, sequence_balance_loss, z_loss
 from moe_jax.routing.record import Routing
-from tests.nn.layers import EVERYTHING, call, make_layer
+from tests.nn.layers import EVERYTHING, abstract_layer, call, make_layer
 from tests.routing.oracle import SCORES, normal, relative_error, route_slowly
 
 X = normal(2, 7, 16)
@@ -129,8 +129,6 @@ def test_hash_layer_looks_up_its_experts_and_skips_unknown_tokens():
     table = np.asarray(layer.hash_table[...])
     _, aux = call(layer, X[0, :4], token_ids=np.array([49, 3, -1, 50]))
     assert aux.routing.ids.tolist() == [*table[[49, 3]].tolist(), [-1, -1], [-1, -1]]
-    assert (table[:, 0] != table[:, 1]).all()
-    assert set(table.flat) == set(range(6))
 
 
 @pytest.mark.parametrize("shape", [(16,), (0, 16), (2, 0, 16), (2, 3, 1, 16)])
@@ -150,7 +148,7 @@ def test_any_leading_shape(shape):
     ],
 )
 def test_output_has_the_layers_dtype_or_else_that_of_x(dtype, param_dtype, x_dtype, y_dtype):
-    layer = nnx.eval_shape(lambda: make_layer(**EVERYTHING, dtype=dtype, param_dtype=param_dtype))
+    layer = abstract_layer(**EVERYTHING, dtype=dtype, param_dtype=param_dtype)
     y, aux = jax.eval_shape(call, layer, jnp.ones((3, 16), x_dtype))
     assert (y.dtype, aux.routing.weights.dtype) == (y_dtype, jnp.float32)
     assert {leaf.dtype.name for leaf in jax.tree.leaves(nnx.state(layer, nnx.Param))} == {
@@ -161,7 +159,7 @@ def test_output_has_the_layers_dtype_or_else_that_of_x(dtype, param_dtype, x_dty
 
 def test_the_layout_of_the_saved_state():
     def layout(kind, **options):
-        state = nnx.state(nnx.eval_shape(lambda: make_layer(**options)), kind)
+        state = nnx.state(abstract_layer(**options), kind)
         return jax.tree.map(lambda leaf: leaf.shape, nnx.to_pure_dict(state))
 
     assert layout(nnx.Param, **EVERYTHING) == {
@@ -182,12 +180,42 @@ def test_the_layout_of_the_saved_state():
 
 
 def test_each_matrix_is_drawn_with_its_own_fan_in():
-    layer = nnx.jit(lambda: MoE(256, 64, 16, 2, shared_size=32, rngs=nnx.Rngs(0)))()
-    fan_in = {"router": 256, "w13": 256, "w2": 64, "shared_w13": 256, "shared_w2": 32}
-    for name, fan in fan_in.items():
-        assert np.std(getattr(layer, name)[...]) == pytest.approx(fan**-0.5, rel=0.05), name
-    correlation = np.corrcoef(np.reshape(layer.w13[...], (32, -1)))
+    layer = MoE(256, 64, 16, 2, rngs=nnx.Rngs(0))
+    for name, fan_in in {"router": 256, "w13": 256, "w2": 64}.items():
+        values = np.asarray(getattr(layer, name)[...])
+        assert values.std() == pytest.approx(fan_in**-0.5, rel=0.05), name
+    correlation = np.corrcoef(np.asarray(layer.w13[...]).reshape(32, -1))
     assert np.abs(correlation - np.eye(32)).max() < 0.05
+
+
+def test_given_initialisers_see_one_matrix_or_vector_as_in_a_linear_layer():
+    def fans(key, shape, dtype):
+        return jnp.full(shape, 100 * shape[0] + shape[-1], dtype)
+
+    build = nnx.jit(
+        lambda: MoE(16, 8, 6, 2, **EVERYTHING, kernel_init=fans, bias_init=fans, rngs=nnx.Rngs(0))
+    )
+    state = nnx.to_pure_dict(nnx.state(build()))
+    assert {name: np.unique(np.asarray(value)).item() for name, value in state.items()} == {
+        "router": 1606,
+        "router_bias": 606,
+        "selection_bias": 0,
+        "w13": 1608,
+        "w2": 816,
+        "b13": 808,
+        "b2": 1616,
+        "shared_w13": 1612,
+        "shared_w2": 1216,
+        "shared_gate": 1601,
+    }
+
+
+def test_a_fresh_hash_table_gives_each_token_different_experts():
+    table = jax.jit(
+        lambda: MoE(16, 8, 6, 2, hash_vocab_size=50, rngs=nnx.Rngs(0)).hash_table[...]
+    )()
+    assert all(first != second for first, second in table.tolist())
+    assert set(np.asarray(table).flat) == set(range(6))
 
 
 @pytest.mark.parametrize(
@@ -204,6 +232,11 @@ def test_each_matrix_is_drawn_with_its_own_fan_in():
         ({"use_shared_gate": True}, ValueError, "shared_size"),
         ({"hash_vocab_size": 9, "use_selection_bias": True}, ValueError, "hash table"),
         ({"param_dtype": jnp.int8}, TypeError, "param_dtype is int8"),
+        (
+            {"kernel_init": nnx.with_partitioning(nnx.initializers.ones, (None, "x"))},
+            TypeError,
+            "plain array",
+        ),
     ],
 )
 def test_bad_settings_are_named(options, error, message):

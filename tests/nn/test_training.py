@@ -11,9 +11,9 @@ from flax import nnx
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from moe_jax.nn import MoE
+from moe_jax.nn import MoE, RouterState
 from moe_jax.routing.balance import update_selection_bias
-from tests.nn.layers import EVERYTHING, call, make_layer
+from tests.nn.layers import EVERYTHING, abstract_layer, call, make_layer
 from tests.routing.oracle import normal, relative_error
 
 X = normal(8, 6, 16)
@@ -79,7 +79,7 @@ def test_it_trains_and_only_the_update_rule_moves_the_selection_bias():
 )
 def test_state_survives_orbax_bit_for_bit(options, tmp_path):
     layer = make_layer(seed=1, **options)
-    graph, abstract = nnx.split(nnx.eval_shape(lambda: make_layer(**options)))
+    graph, abstract = nnx.split(abstract_layer(**options))
     with orbax.checkpoint.StandardCheckpointer() as checkpointer:
         checkpointer.save(tmp_path / "layer", nnx.state(layer))
         checkpointer.wait_until_finished()
@@ -100,11 +100,13 @@ def test_it_works_inside_a_linen_model():
         def __call__(self, x):
             return objective(nnx.bridge.to_linen(MoE, 16, 8, 6, 2, **EVERYTHING, name="moe"), x)
 
-    variables = jax.jit(Block().init)(jax.random.key(0), X)
-    assert set(variables["router_state"]["moe"]) == {"selection_bias"}
     layer = make_layer(**EVERYTHING)
-    for collection in ("params", "router_state"):
-        nnx.update(layer, variables[collection]["moe"])
+    kinds = {"params": nnx.Param, "router_state": RouterState}
+    variables = {
+        name: {"moe": nnx.to_pure_dict(nnx.state(layer, kind))} for name, kind in kinds.items()
+    }
+    initial = jax.eval_shape(Block().init, jax.random.key(0), X)
+    assert jax.tree.map(jnp.shape, initial) == jax.tree.map(jnp.shape, variables)
 
     grads = jax.jit(jax.grad(Block().apply))(variables, X)["params"]["moe"]
     assert worst_error(grads, nnx.to_pure_dict(gradients(layer, X))) < 1e-5
@@ -135,8 +137,9 @@ def test_data_parallel_gradients_gather_no_tokens(kind):
     x = jax.device_put(X, NamedSharding(mesh, P("data")))
     with jax.set_mesh(mesh):
         layer = make_layer(**EVERYTHING, token_spec=P("data") if kind == AxisType.Auto else None)
-        assert not re.search("all-gather|all-to-all", gradients.lower(layer, x).compile().as_text())
-        grads = gradients(layer, x)
+        compiled = gradients.lower(layer, x).compile()
+        grads = compiled(layer, x)
+    assert not re.search("all-gather|all-to-all", compiled.as_text())
     assert worst_error(grads, expected) < 1e-5
 
 
