@@ -95,6 +95,15 @@ def test_remat_of_near_tied_bf16_logits_keeps_the_forward_routing():
     assert_backward_uses_forward_routing(lambda z: z.astype(jnp.bfloat16) * 1.1, inputs, None)
 
 
+def test_bf16_logits_route_alike_whether_or_not_they_are_fused_into_the_router():
+    inputs = (1.5 + 0.02 * normal(64, 8)).astype(jnp.bfloat16)
+    make_logits = jax.jit(lambda z: z * 0.7)
+    fused = jax.jit(lambda z: route(make_logits(z), 2))(inputs)
+    stored = jax.jit(lambda logits: route(logits, 2))(make_logits(inputs))
+    np.testing.assert_array_equal(fused.ids, stored.ids)
+    np.testing.assert_allclose(fused.weights, stored.weights, rtol=1e-6)
+
+
 def test_saving_the_ids_keeps_the_routing_even_if_recomputed_logits_differ():
     calls = itertools.count()
 
