@@ -10,7 +10,7 @@ from jaxtyping import Array, PyTree
 
 Step = Callable[[PyTree, PyTree], PyTree]  # (weights, batch) -> outputs
 
-SECONDS = 0.1  # A GPU that is limited by power runs a shorter burst up to 9% faster.
+SECONDS = 0.4  # A GPU that is limited by power runs a burst faster, then overcorrects.
 _SAMPLES = 10
 _FEWEST_SAMPLES = 3
 
