@@ -1,0 +1,1 @@
+"""Quantised weights: one array type, its schemes, and the rounding of activations."""

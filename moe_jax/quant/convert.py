@@ -1,0 +1,86 @@
+"""Quantising and dequantising a layer's experts."""
+
+import dataclasses
+import functools
+import math
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike, DTypeLike
+from jaxtyping import Array
+
+from moe_jax.experts import Experts, check_fit
+from moe_jax.quant.array import QuantizedArray, with_input_scale
+from moe_jax.quant.schemes import check_extras, scale_block
+from moe_jax.quant.weights import quantize_matrices
+
+
+def quantize(
+    experts: Experts,
+    scheme: str,
+    *,
+    group_size: int | None = None,
+    zero_points: bool = False,
+    input_scales: tuple[ArrayLike, ArrayLike] | None = None,
+) -> Experts:
+    """Round w13 and w2 to the nearest values of a scheme. Biases stay as they are.
+
+    Gated w13 comes back as [E, 2, I, H], and gate and up never share a scale.
+
+    Args:
+        scheme: "fp8_tensor", "fp8_channel", "fp8_block", "int8_channel" or "int8_block", which
+            round activations too, or the weight-only "int8_w8a16", "int4_w4a16" or "mxfp4".
+        group_size: how many inputs share a weight-only scale: 32, 64, 128, 256, or -1 for a
+            whole row. None means a whole row for int8, 128 for int4 and 32 for MXFP4.
+        zero_points: give each group of a weight-only integer scheme its own offset.
+        input_scales: for fp8_tensor, static scales of the inputs of w13 and of w2, each the
+            largest magnitude expected divided by 448. None scales every call by its own.
+    """
+    _check_type(experts)
+    if isinstance(experts.w13, QuantizedArray) or isinstance(experts.w2, QuantizedArray):
+        raise TypeError("The experts are quantised already. To change scheme, `dequantize` first.")
+    experts = _in_stored_form(experts)
+
+    def rounded(matrices: Array) -> QuantizedArray:
+        rows, columns = matrices.shape[-2:]
+        block = scale_block(scheme, (rows, columns), group_size)
+        check_extras(scheme, zero_points=zero_points, input_scale=input_scales is not None)
+        return quantize_matrices(matrices, scheme, block, zero_points)
+
+    pair = [rounded(experts.w13), rounded(experts.w2)]
+    if input_scales is not None:
+        if not isinstance(input_scales, tuple | list) or len(input_scales) != 2:
+            raise ValueError(f"input_scales must be a pair, for w13 and w2, not {input_scales!r}.")
+        pair = list(map(with_input_scale, pair, input_scales))
+    return Experts(pair[0], pair[1], experts.b13, experts.b2)
+
+
+def dequantize(experts: Experts, dtype: DTypeLike = jnp.float32) -> Experts:
+    """The experts with w13 and w2 as plain arrays of `dtype`, and gated w13 as [E, 2, I, H]."""
+    if not jnp.issubdtype(dtype, jnp.floating) or jnp.dtype(dtype).itemsize < 2:
+        raise TypeError(f"dtype is {jnp.dtype(dtype)}; it must be a float of 16 bits or more.")
+    _check_type(experts)
+    w13, w2 = (_to_dense(matrices, jnp.dtype(dtype)) for matrices in (experts.w13, experts.w2))
+    return _in_stored_form(dataclasses.replace(experts, w13=w13, w2=w2))
+
+
+@functools.partial(jax.jit, static_argnames="dtype")
+def _to_dense(matrices: Array | QuantizedArray, dtype: jnp.dtype) -> Array:
+    if isinstance(matrices, QuantizedArray):
+        return jax.lax.map(lambda expert: expert.to_dense(dtype), matrices)
+    return matrices.astype(dtype)
+
+
+def _in_stored_form(experts: Experts) -> Experts:
+    """Checked float experts, with w13 as [E, 2, I, H] if its size says gated, or else [E, I, H]."""
+    gated = math.prod(experts.w13.shape) != math.prod(experts.w2.shape)
+    check_fit(jnp.empty((0, *experts.w2.shape[1:2])), experts, gated=gated)
+    count, hidden, inner = experts.w2.shape
+    form = (count, 2, inner) if gated else (count, inner)
+    b13 = None if experts.b13 is None else experts.b13.reshape(form)
+    return dataclasses.replace(experts, w13=experts.w13.reshape(*form, hidden), b13=b13)
+
+
+def _check_type(experts: Experts) -> None:
+    if not isinstance(experts, Experts):
+        raise TypeError(f"Expected an Experts(w13, w2), but got {type(experts).__name__}.")
