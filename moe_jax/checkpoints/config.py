@@ -43,6 +43,10 @@ class Config:
             raise ValueError(f"{self.path} has {key}={value!r}; it must be {_KINDS[kind]}.")
         return value
 
+    def section(self, key: str) -> "Config":
+        """The object under `key`."""
+        return Config(self.path, _without_nulls(self.get(key, dict)))
+
     def count(self, *spellings: str, least: int = 1) -> int:
         """A whole number that may go by several names."""
         found = {key: self.get(key, int) for key in spellings if key in self}
@@ -59,7 +63,7 @@ def read_config(path: Path) -> Config:
     outer = Config(path, _without_nulls(read_json_object(path)))
     if "text_config" not in outer:
         return outer
-    return Config(path, _without_nulls(outer.get("text_config", dict))).with_defaults(outer.values)
+    return outer.section("text_config").with_defaults(outer.values)
 
 
 def _without_nulls(values: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,47 +1,79 @@
 """One layer's tensors, checked and rearranged into the layout of `MoE`'s state."""
 
+import itertools
 import os
 
 import numpy as np
 from jax.typing import DTypeLike
 
 from moe_jax.checkpoints.config import read_config
+from moe_jax.checkpoints.encodings import Encoding, quantization_settings
 from moe_jax.checkpoints.families import Family, family_of
 from moe_jax.checkpoints.files import CONFIG, open_files
-from moe_jax.checkpoints.names import block_prefix, expand, find_entry, is_per_expert, listed
+from moe_jax.checkpoints.names import (
+    block_prefix,
+    expand,
+    find_entry,
+    float_names,
+    is_per_expert,
+    listed,
+)
+from moe_jax.checkpoints.quantized import find_encoding, read_quantized
 from moe_jax.checkpoints.spec import LayerSpec, layer_spec
-from moe_jax.checkpoints.tensors import Tensors
+from moe_jax.checkpoints.tensors import INTEGERS, Tensors
+from moe_jax.quant.array import QuantizedArray
+from moe_jax.quant.schemes import SCHEMES
 
 Shape = tuple[int, ...]
 
 # Entries with a gate half and an up half, and the axis on which `MoE` keeps the two.
 _HALVES_AXIS = {"w13": 1, "b13": 1, "shared_w13": 0}
 
+# The entries that may be quantised. The experts stay so, and the small gates are dequantised.
+_EXPERT_PAIRS = (("w13", "w2"), ("shared_w13", "shared_w2"))
+_GATES = ("router", "shared_gate")
+_MATRICES = (*_GATES, *itertools.chain(*_EXPERT_PAIRS))
+
 
 def read_layer(
     folder_or_hub_id: str | os.PathLike[str], layer: int, dtype: DTypeLike | None
-) -> tuple[LayerSpec, dict[str, np.ndarray]]:
+) -> tuple[LayerSpec, dict[str, np.ndarray | QuantizedArray]]:
     """A layer's settings, and its state by `MoE`'s names, with parameters cast to `dtype`."""
     files = open_files(folder_or_hub_id)
     config = read_config(files.path(CONFIG))
     family = family_of(config)
     spec = layer_spec(config, family, layer)
+    settings = quantization_settings(config)
 
     tensors = Tensors(files)
     prefix = block_prefix(tensors.names, layer)
     shapes = _state_shapes(spec)
-    patterns = {entry: find_entry(entry, prefix, tensors.names, spec) for entry in shapes}
-    used = {name for found in patterns.values() for name in expand(found, spec.num_experts)}
-    _check_nothing_is_left(tensors, prefix, used)
+    names = tensors.names if settings is None else float_names(tensors.names)
+    patterns = {entry: find_entry(entry, prefix, names, spec) for entry in shapes}
+    encodings = {
+        entry: find_encoding(tensors, expand(patterns[entry], spec.num_experts), settings)
+        for entry in shapes
+        if settings is not None and entry in _MATRICES
+    }
+    _check_encodings(encodings, patterns)
 
-    arrays = {}
-    for entry, shape in shapes.items():
+    def read(entry: str, shape: Shape) -> np.ndarray | QuantizedArray:
+        found, encoding = patterns[entry], encodings.get(entry)
         if entry == "hash_table":
-            arrays[entry] = _read_hash_table(tensors, patterns[entry][0], shape, spec.num_experts)
-            continue
-        array = _read_entry(tensors, entry, patterns[entry], shape, family)
+            return _read_hash_table(tensors, found[0], shape, spec.num_experts)
+        if encoding is None:
+            array = _read_entry(tensors, entry, found, shape, family)
+        else:
+            is_routed = entry in ("w13", "w2")
+            quantized = read_quantized(tensors, found, shape, encoding, family, is_routed=is_routed)
+            if entry not in _GATES:
+                return quantized
+            array = np.asarray(quantized.to_dense())
         wanted = np.float32 if entry == "selection_bias" else dtype
-        arrays[entry] = array if wanted is None else _cast(array, wanted, patterns[entry][0])
+        return array if wanted is None else _cast(array, wanted, found[0])
+
+    arrays = {entry: read(entry, shape) for entry, shape in shapes.items()}
+    _check_nothing_is_left(tensors, prefix)
     return spec, arrays
 
 
@@ -64,10 +96,26 @@ def _state_shapes(spec: LayerSpec) -> dict[str, Shape]:
     return {entry: shape for entry, (exists, shape) in entries.items() if exists}
 
 
-def _check_nothing_is_left(tensors: Tensors, prefix: str, used: set[str]) -> None:
-    others = [name for name in tensors.names if name.startswith(prefix) and name not in used]
+def _check_encodings(encodings: dict[str, Encoding | None], patterns: dict[str, list[str]]) -> None:
+    schemes = {entry: encoding.scheme for entry, encoding in encodings.items() if encoding}
+    for first, second in _EXPERT_PAIRS:
+        if schemes.get(first) != schemes.get(second):
+            raise ValueError(
+                f"{patterns[first][0]} is {schemes.get(first, 'not quantised')} and "
+                f"{patterns[second][0]} is {schemes.get(second, 'not quantised')}. "
+                "Mixing schemes within an expert is not supported."
+            )
+    for entry in _GATES:
+        if entry in schemes and SCHEMES[schemes[entry]].operand is not None:
+            raise ValueError(
+                f"{patterns[entry][0]} is {schemes[entry]}. A router or gate that rounds its "
+                "input is not supported."
+            )
+
+
+def _check_nothing_is_left(tensors: Tensors, prefix: str) -> None:
     # Transformers saves a shared expert of size 0 as empty tensors.
-    if unknown := [name for name in others if 0 not in tensors.shape(name)]:
+    if unknown := [name for name in tensors.unread(prefix) if 0 not in tensors.shape(name)]:
         raise ValueError(
             f"The checkpoint has tensors with no place in the layer that {CONFIG} describes: "
             f"{listed(unknown)}. Leaving them out could change the result."
@@ -102,7 +150,7 @@ def _read_stack(tensors: Tensors, pattern: str, shape: Shape, transposed: bool) 
 
 
 def _read_hash_table(tensors: Tensors, name: str, shape: Shape, num_experts: int) -> np.ndarray:
-    table = tensors.read(name, shape, integer=True)
+    table = tensors.read(name, shape, INTEGERS)
     if table.min() < 0 or table.max() >= num_experts:
         raise ValueError(
             f"{name} holds ids from {table.min()} to {table.max()}; "

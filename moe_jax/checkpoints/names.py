@@ -53,6 +53,25 @@ _BLOCK = (
     r"(?:mlp|block_sparse_moe|feed_forward|ffn|mixer)\."
 )
 
+# What a quantised checkpoint may store in place of a matrix's "weight".
+CODE_FIELDS = ("weight_packed", "qweight", "blocks")
+
+
+def sibling(name: str, field: str) -> str:
+    """The name of a tensor that belongs to the matrix `name`, such as its "weight_scale".
+
+    A stack of experts is not called "weight", so there the field is joined on without that word.
+    """
+    if name.endswith(".weight"):
+        return name.removesuffix("weight") + field
+    return name if field == "weight" else f"{name}_{field.removeprefix('weight_')}"
+
+
+def float_names(names: Collection[str]) -> set[str]:
+    """The names, with each quantised matrix's codes called as the matrix would be in floats."""
+    codes = re.compile(r"\.(?:weight_packed|qweight)$")
+    return {codes.sub(".weight", name).removesuffix("_blocks") for name in names}
+
 
 def block_prefix(names: Collection[str], layer: int) -> str:
     """What the names of this layer's MoE tensors start with."""

@@ -79,13 +79,6 @@ def layer_spec(config: Config, family: Family, layer: int) -> LayerSpec:
 
 
 def _refuse_unsupported(config: Config) -> None:
-    for key in ("quantization_config", "compression_config"):
-        if key in config and (details := config.get(key, dict)):
-            raise ValueError(
-                f"{config.path} describes a checkpoint quantised with "
-                f"{details.get('quant_method', 'an unnamed method')}, which is not supported. "
-                "Use the model's bfloat16, float16 or float32 weights."
-            )
     if "moe_latent_size" in config:
         raise ValueError(
             f"{config.path} sets moe_latent_size: experts in a latent space are not supported."

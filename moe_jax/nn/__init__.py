@@ -1,6 +1,6 @@
 """The layer as a Flax NNX module."""
 
 from moe_jax.nn.moe import MoE
-from moe_jax.nn.state import MoEAux, RouterState
+from moe_jax.nn.state import MoEAux, QuantizedWeights, RouterState
 
-__all__ = ["MoE", "MoEAux", "RouterState"]
+__all__ = ["MoE", "MoEAux", "QuantizedWeights", "RouterState"]

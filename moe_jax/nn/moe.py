@@ -1,5 +1,6 @@
 """The Mixture-of-Experts layer: a router, the routed experts and an optional shared one."""
 
+import functools
 import os
 from typing import Any, Self
 
@@ -12,11 +13,13 @@ from jaxtyping import Array, Float, Int
 
 from moe_jax.activation import Activation, as_activation
 from moe_jax.checkpoints.layer import read_layer
-from moe_jax.experts import Experts
+from moe_jax.experts import Experts, Matrices
 from moe_jax.nn import initializers
 from moe_jax.nn.checks import check_float_dtype, check_sizes, checked_input
-from moe_jax.nn.dense import router_logits, shared_expert
-from moe_jax.nn.state import MoEAux, RouterState
+from moe_jax.nn.dense import quantized_shared_expert, router_logits, shared_expert
+from moe_jax.nn.state import MoEAux, QuantizedWeights, RouterState
+from moe_jax.quant.array import QuantizedArray
+from moe_jax.quant.convert import quantize
 from moe_jax.routing.balance import count_slots, load_balance_loss, sequence_balance_loss, z_loss
 from moe_jax.routing.capacity import apply_capacity, check_capacity_factor
 from moe_jax.routing.hashing import look_up_experts
@@ -150,7 +153,7 @@ class MoE(nnx.Module):
             folder_or_hub_id: from the Hub, only the files that this layer needs are fetched.
             layer: the layer's number in the model, from 0, dense layers included.
             dtype: of the parameters and the computation. None keeps the parameters as stored
-                and computes in x's dtype.
+                and computes in x's dtype. Quantised experts stay quantised either way.
             backend: as in `fused_moe`.
             mesh: must be None.
         """
@@ -160,16 +163,41 @@ class MoE(nnx.Module):
         if dtype is not None:
             check_float_dtype("dtype", dtype)
         spec, arrays = read_layer(folder_or_hub_id, layer, dtype)
-        settings: dict[str, Any] = dict(vars(spec), dtype=dtype, param_dtype=arrays["w13"].dtype)
+        typical: Any = arrays["router" if isinstance(arrays["w13"], QuantizedArray) else "w13"]
+        settings: dict[str, Any] = dict(vars(spec), dtype=dtype, param_dtype=typical.dtype)
         module = nnx.eval_shape(lambda: cls(**settings, backend=backend, rngs=nnx.Rngs(0)))
-        for name, array in arrays.items():
-            getattr(module, name).set_value(jnp.asarray(array))
+        for name, array in jax.tree.map(jnp.asarray, arrays).items():
+            module._store(name, array)
         return module
+
+    def quantized(self, scheme: str, *, shared: bool = True, **options: Any) -> Self:
+        """A copy of the layer whose experts' matrices are quantised, and so no longer trained.
+
+        Args:
+            scheme, options: as in `quantize`. Static `input_scales` are the routed experts' only.
+            shared: whether the shared expert, if there is one, is quantised too.
+        """
+        layer, routed = nnx.clone(self), quantize(self.experts, scheme, **options)
+        layer._store("w13", routed.w13)
+        layer._store("w2", routed.w2)
+        if shared and self.shared_w13 is not None:
+            options.pop("input_scales", None)
+            lone = Experts(_value(self.shared_w13)[None], _value(self.shared_w2)[None])
+            lone = jax.tree.map(lambda leaf: leaf[0], quantize(lone, scheme, **options))
+            layer._store("shared_w13", lone.w13)
+            layer._store("shared_w2", lone.w2)
+        return layer
+
+    def _store(self, name: str, value: Matrices) -> None:
+        if isinstance(value, QuantizedArray):
+            setattr(self, name, QuantizedWeights(value))
+        else:
+            getattr(self, name).set_value(value)
 
     @property
     def experts(self) -> Experts:
         """The routed experts' weights, as `fused_moe` takes them."""
-        return Experts(self.w13[...], self.w2[...], _value(self.b13), _value(self.b2))
+        return Experts(*map(_value, (self.w13, self.w2, self.b13, self.b2)))
 
     def __call__(
         self,
@@ -239,23 +267,20 @@ class MoE(nnx.Module):
         )
 
     def _apply_experts(self, x: Float[Array, "... H"], routing: Routing) -> Float[Array, "... H"]:
-        y = fused_moe(
-            x,
-            routing,
-            self.experts,
-            activation=self.activation,
-            weight_on_input=self.weight_on_input,
-            token_spec=self.token_spec,
-            backend=self.backend,
+        run = functools.partial(
+            fused_moe, activation=self.activation, token_spec=self.token_spec, backend=self.backend
         )
+        y = run(x, routing, self.experts, weight_on_input=self.weight_on_input)
         if self.weight_on_input:
             y = self.scale * y.astype(jnp.float32)
-        if self.shared_w13 is not None and self.shared_w2 is not None:
-            with jax.named_scope("shared_expert"):
-                weights = self.shared_w13[...], self.shared_w2[...], _value(self.shared_gate)
-                y = y + shared_expert(x, *weights, self.activation)
+        w13, w2, gate = map(_value, (self.shared_w13, self.shared_w2, self.shared_gate))
+        with jax.named_scope("shared_expert"):
+            if isinstance(w13, QuantizedArray):
+                y = y + quantized_shared_expert(x, w13, w2, gate, run)
+            elif w13 is not None:
+                y = y + shared_expert(x, w13, w2, gate, self.activation)
         return y.astype(x.dtype)
 
 
-def _value(variable: nnx.Variable | None) -> Array | None:
-    return None if variable is None else variable[...]
+def _value(variable: nnx.Variable | None) -> Any:
+    return None if variable is None else variable.get_value()

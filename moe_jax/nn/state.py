@@ -13,7 +13,13 @@ class RouterState(nnx.Variable):
     """Saved with the layer but not trained: the selection bias and the hash table."""
 
 
-nnx.register_variable_name("router_state", RouterState)  # Its collection under Linen.
+class QuantizedWeights(nnx.Variable):
+    """Saved with the layer but not trained: a `QuantizedArray` of expert matrices."""
+
+
+# Their collections under Linen.
+nnx.register_variable_name("router_state", RouterState)
+nnx.register_variable_name("quantized_weights", QuantizedWeights)
 
 
 @jax.tree_util.register_dataclass

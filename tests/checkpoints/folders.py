@@ -4,6 +4,7 @@ import dataclasses
 import json
 from pathlib import Path
 
+import ml_dtypes
 import numpy as np
 import safetensors
 from flax import nnx
@@ -12,7 +13,27 @@ from safetensors.numpy import load_file, save_file
 from moe_jax.nn import MoE
 
 FIXTURES = Path(__file__).parent / "fixtures"
+QUANTIZED = Path(__file__).parent / "quantized"
 INDEX = "model.safetensors.index.json"
+DTYPES = {
+    "BF16": ml_dtypes.bfloat16,
+    "F16": np.float16,
+    "F32": np.float32,
+    "F8_E4M3": ml_dtypes.float8_e4m3fn,
+    "F8_E8M0": np.uint8,
+    "I8": np.int8,
+    "I32": np.int32,
+    "I64": np.int64,
+    "U8": np.uint8,
+}
+
+
+def load_tensors(path):
+    """Unlike `load_file`, this reads fp8."""
+    return {
+        name: np.frombuffer(tensor["data"], DTYPES[tensor["dtype"]]).reshape(tensor["shape"])
+        for name, tensor in safetensors.deserialize(path.read_bytes())
+    }
 
 
 @dataclasses.dataclass
@@ -26,13 +47,13 @@ class Checkpoint:
     moe_layers: list
 
     @classmethod
-    def named(cls, name, weights="model.safetensors"):
-        folder = FIXTURES / name
+    def named(cls, name, weights="model.safetensors", root=FIXTURES):
+        folder = root / name
         with safetensors.safe_open(folder / "expected.safetensors", "numpy") as file:
             case = json.loads(file.metadata()["case"])
         config = json.loads((folder / "config.json").read_bytes())
         expected = load_file(folder / "expected.safetensors")
-        return cls(config, load_file(folder / weights), expected, **case)
+        return cls(config, load_tensors(folder / weights), expected, **case)
 
     def save(self, folder, shard_of=None):
         """Write one file, or shards and an index if `shard_of` maps tensor names to files."""
