@@ -6,6 +6,9 @@ from moe_jax.activation import Activation
 from moe_jax.backends.base import Backend
 from moe_jax.experts import Experts
 from moe_jax.plan import Plan, make_plan, permute, unpermute
+from moe_jax.quant.array import QuantizedArray
+from moe_jax.quant.convert import dequantize, quantize
+from moe_jax.quant.prequantized import quantized_array
 from moe_jax.routing.balance import (
     load_balance_loss,
     sequence_balance_loss,
@@ -28,15 +31,19 @@ __all__ = [
     "Experts",
     "MoE",
     "Plan",
+    "QuantizedArray",
     "Routing",
     "apply_capacity",
     "choose_backend",
+    "dequantize",
     "fused_moe",
     "grouped_matmul",
     "grouped_mlp",
     "load_balance_loss",
     "make_plan",
     "permute",
+    "quantize",
+    "quantized_array",
     "register_backend",
     "route",
     "sequence_balance_loss",

@@ -6,11 +6,17 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from moe_jax.quant.array import QuantizedArray, with_parts
+
+Matrices = Array | QuantizedArray
+
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Experts:
     """E two-layer MLPs, each matrix stored as [outputs, inputs].
+
+    w13 and w2 are both arrays, or both `QuantizedArray`s of one scheme.
 
     Attributes:
         w13: [E, 2, I, H], gate then up; [E, 2I, H] is taken too. [E, I, H] if not gated.
@@ -19,10 +25,25 @@ class Experts:
         b2: None, or [E, H].
     """
 
-    w13: Float[Array, "E *parts I H"]
-    w2: Float[Array, "E H I"]
+    w13: Matrices
+    w2: Matrices
     b13: Float[Array, "E *parts I"] | None = None
     b2: Float[Array, "E H"] | None = None
+
+    @property
+    def scheme(self) -> str | None:
+        """How the matrices are quantised, if they are."""
+        return scheme_of(self.w2)
+
+
+def scheme_of(matrices: Matrices) -> str | None:
+    return matrices.scheme if isinstance(matrices, QuantizedArray) else None
+
+
+def as_dense(matrices: Matrices, dtype: jnp.dtype) -> Array:
+    if isinstance(matrices, QuantizedArray):
+        return matrices.to_dense(dtype)
+    return matrices.astype(dtype)
 
 
 def in_parts(experts: Experts, *, gated: bool) -> Experts:
@@ -33,12 +54,18 @@ def in_parts(experts: Experts, *, gated: bool) -> Experts:
     count, hidden, inner = experts.w2.shape
     form = (count, 2 if gated else 1, inner)
     b13 = None if experts.b13 is None else experts.b13.reshape(form)
+    if isinstance(experts.w13, QuantizedArray):
+        return dataclasses.replace(experts, w13=with_parts(experts.w13, form[1]), b13=b13)
     return dataclasses.replace(experts, w13=experts.w13.reshape(*form, hidden), b13=b13)
 
 
 def cast_matrices(experts: Experts, dtype: jnp.dtype) -> Experts:
-    """Biases keep their dtype, as they are added to float32 sums."""
-    return dataclasses.replace(experts, w13=experts.w13.astype(dtype), w2=experts.w2.astype(dtype))
+    """Quantised matrices are frozen instead. Biases are added in float32, so they stay."""
+    if experts.scheme is None:
+        w13, w2 = as_dense(experts.w13, dtype), as_dense(experts.w2, dtype)
+    else:
+        w13, w2 = jax.lax.stop_gradient((experts.w13, experts.w2))
+    return dataclasses.replace(experts, w13=w13, w2=w2)
 
 
 def check_fit(x: Float[Array, "... H"], experts: Experts, *, gated: bool) -> None:
@@ -46,8 +73,11 @@ def check_fit(x: Float[Array, "... H"], experts: Experts, *, gated: bool) -> Non
     if not isinstance(experts, Experts):
         raise TypeError(f"experts must be an Experts(w13, w2), not {type(experts).__name__}.")
     for name, array in {"x": x, **vars(experts)}.items():
-        if array is not None and not _is_plain_float(array.dtype):
+        if array is not None and not scheme_of(array) and not _is_plain_float(array.dtype):
             raise TypeError(f"{name} is {array.dtype}; it must be a float of 16 bits or more.")
+    if scheme_of(experts.w13) != experts.scheme:
+        kinds = [scheme_of(matrices) or "not quantised" for matrices in (experts.w13, experts.w2)]
+        raise ValueError(f"w13 is {kinds[0]} and w2 is {kinds[1]}; they must be the same.")
     if experts.w2.ndim != 3 or 0 in experts.w2.shape:
         raise ValueError(f"w2 has shape {experts.w2.shape}; it must be a non-empty [E, H, I].")
 

@@ -51,7 +51,7 @@ def make_plan(ids: Int[Array, "... k"], num_experts: int, block_size: int = 1) -
 
     flat_ids = checked_ids(ids, num_experts).reshape(slots)
     sorted_ids, sorted_slots = jax.lax.sort_key_val(flat_ids, _count(slots))
-    bounds = jnp.searchsorted(sorted_ids, _count(num_experts + 1), method="scan_unrolled")
+    bounds = _count_below(sorted_ids, _count(num_experts + 1))
     counts = jnp.diff(bounds)
     padded_bounds = group_bounds(counts + -counts % block_size)
     shift = (padded_bounds - bounds)[sorted_ids]
@@ -136,7 +136,7 @@ def group_bounds(sizes: Int[Array, " G"]) -> Int[Array, " G+1"]:
 
 def group_of(rows: Int[Array, " M"], bounds: Int[Array, " G+1"]) -> Int[Array, " M"]:
     """The group that holds each row, or G for a row in none."""
-    group = jnp.searchsorted(bounds[1:], rows, side="right", method="scan_unrolled")
+    group = _count_below(bounds[1:], rows + 1)
     return jnp.where(rows < bounds[0], len(bounds) - 1, group)
 
 
@@ -148,6 +148,16 @@ def balanced_block_size(rows: int, groups: int, largest: int) -> int:
 def check_row_count(rows: int) -> None:
     if rows > MAX_ROWS:
         raise ValueError(f"This call needs {rows} rows; the limit is {MAX_ROWS}. Split the batch.")
+
+
+def _count_below(ascending: Int[Array, " n"], limits: Int[Array, " m"]) -> Int[Array, " m"]:
+    """`jnp.searchsorted`, which itself fails in a `shard_map` over only some of a mesh's axes."""
+    count = jnp.zeros_like(limits, jnp.int32)
+    for bit in reversed(range(len(ascending).bit_length())):
+        trial = count + 2**bit
+        is_below = ascending.at[trial - 1].get(mode="clip") < limits
+        count = jnp.where((trial <= len(ascending)) & is_below, trial, count)
+    return count
 
 
 def _count(size: int) -> Int[Array, " size"]:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from moe_jax.activation import Activation
-from moe_jax.experts import Experts
+from moe_jax.experts import Experts, Matrices
 from moe_jax.routing.record import Routing
 
 
@@ -31,19 +31,21 @@ class Problem:
         out_dtype: of the result.
         num_experts: E, or the groups of a grouped matmul.
         widths: the two sides of an expert's matrices: (H, I), or (K, N).
+        scheme: how they are quantised, if they are.
     """
 
     dtype: jnp.dtype
     out_dtype: jnp.dtype
     num_experts: int
     widths: tuple[int, int]
+    scheme: str | None = None
 
 
 class Matmul(Protocol):
     def __call__(
         self,
         lhs: Float[Array, "M K"],
-        rhs: Float[Array, "G K N"],
+        rhs: Matrices,
         bounds: Int[Array, " G+1"],
         *,
         transpose_rhs: bool,
@@ -52,7 +54,9 @@ class Matmul(Protocol):
     ) -> Float[Array, "M N"]:
         """Rows bounds[g] to bounds[g + 1] of lhs times rhs[g]; zeros in all other rows.
 
-        Bounds never fall and lie in [0, M]. With `transpose_rhs`, rhs is [G, N, K].
+        Bounds never fall and lie in [0, M]. rhs is [G, K, N], or with `transpose_rhs` [G, N, K].
+        A quantised rhs is always transposed, and may be [G, parts, N/parts, K]. It is for the
+        backend to round lhs as the scheme says.
         """
 
 
@@ -113,11 +117,11 @@ class Steps(Protocol):
         self,
         rows: Float[Array, "n K"],
         order: Order,
-        matrices: Float[Array, "E K N"],
+        matrices: Matrices,
         bias: Float[Array, "E N"] | None,
         transpose: bool,
     ) -> Float[Array, "n N"]:
-        """Each row times its expert's matrix, which is [N, K] with `transpose`."""
+        """Each row times its expert's matrix: [K, N], or with `transpose` [N, K]."""
 
     def hidden_gradient(
         self,
@@ -147,6 +151,7 @@ class Backend:
             differentiate and batch `matmul` itself.
         layer: the whole layer as one differentiable function, preferred to staging.
         steps: fused kernels, preferred to both.
+        schemes: the quantisation schemes that it takes.
         obstacle: says why the backend cannot do a call, or gives None.
     """
 
@@ -156,6 +161,7 @@ class Backend:
     weight_gradient: WeightGradient | None = None
     layer: Layer | None = None
     steps: Steps | None = None
+    schemes: tuple[str, ...] = ()
     obstacle: Callable[[Problem], str | None] = lambda problem: None
 
 

@@ -1,10 +1,12 @@
 """The definition of the right answer: a float32 loop in which every expert sees every token.
 
-It shares no code with the fast paths. Whatever an expert should not touch is selected away
-going in and coming out, since a NaN survives multiplication by zero.
+It shares no code with the fast paths but the definition of the quantisation schemes. Whatever an
+expert should not touch is selected away, going in and coming out: zero times NaN is NaN.
 """
 
+import dataclasses
 import functools
+import math
 
 import jax
 import jax.numpy as jnp
@@ -12,34 +14,56 @@ from jaxtyping import Array, Float, Int
 
 from moe_jax.activation import Activation
 from moe_jax.backends.base import Backend, Options
-from moe_jax.experts import Experts
+from moe_jax.experts import Experts, Matrices, as_dense
+from moe_jax.quant.activations import quantize_rows, round_rows
+from moe_jax.quant.array import QuantizedArray, with_input_scale
+from moe_jax.quant.schemes import SCHEMES
 from moe_jax.routing.record import Routing
 
 _einsum = functools.partial(jnp.einsum, precision=jax.lax.Precision.HIGHEST)
 
 
 def _layer(x: Float[Array, "T H"], routing: Routing, experts: Experts, options: Options) -> Array:
+    indices = jnp.arange(len(experts.w2))
+    is_routed = (routing.ids[..., None] == indices).any((1, 2))
+    tokens = _rounded(_only(is_routed[:, None], x), experts.w13)
+
+    def activations(index: Array, expert: Experts) -> Float[Array, "T #k I"]:
+        chosen = routing.ids == index  # [T, k]
+        is_mine = chosen.any(1)[:, None]
+        h = _einsum("th,pih->pti", _only(is_mine, tokens), _only(chosen.any(), expert.w13))
+        if expert.b13 is not None:
+            h += _only(chosen.any(), expert.b13)[:, None]
+        h = h[:, :, None]  # A token's slots differ only by their weight.
+        if not options.weight_on_input:
+            return _only(is_mine[..., None], _activate(options.activation, h))
+        weights = _only(chosen, routing.weights)[..., None]
+        return _only(chosen[..., None], _activate(options.activation, h * weights))
+
     @jax.checkpoint
     def answer(index: Array, expert: Experts) -> Array:
-        chosen = routing.ids == index  # [T, k]
-        expert = jax.tree.map(lambda array: _only(chosen.any(), array), expert)
-        weights = _only(chosen, routing.weights)[..., None]
-        h = _einsum("th,pih->pti", _only(chosen.any(1)[:, None], x), expert.w13)
-        if expert.b13 is not None:
-            h += expert.b13[:, None]
-        h = h[:, :, None]  # [parts, T, 1, I]: a token's slots differ only by their weight.
-        a = _activate(options.activation, h * weights if options.weight_on_input else h)
-        y = _einsum("tki,hi->tkh", a, expert.w2)
+        chosen = routing.ids == index
+        a = _rounded(activations(index, expert), expert.w2)
+        y = _einsum("tki,hi->tkh", a, _only(chosen.any(), expert.w2))
         if expert.b2 is not None:
-            y += expert.b2
-        y = _only(chosen[..., None], y if options.weight_on_input else y * weights)
+            y += _only(chosen.any(), expert.b2)
+        if not options.weight_on_input:
+            y *= _only(chosen, routing.weights)[..., None]
+        y = _only(chosen[..., None], y)
         return y.sum(1) if options.combine else y
+
+    w2 = experts.w2
+    if isinstance(w2, QuantizedArray) and w2.scheme == "fp8_tensor" and w2.input_scale is None:
+        # One scale serves the activations of all experts, so it takes a pass of its own.
+        peaks = jax.lax.map(lambda step: jnp.abs(activations(*step)).max(), (indices, experts))
+        scale = quantize_rows(jax.lax.stop_gradient(peaks)[None], w2)[1]
+        experts = dataclasses.replace(experts, w2=with_input_scale(w2, scale))
 
     shape = x.shape if options.combine else (*routing.ids.shape, x.shape[1])
     total, _ = jax.lax.scan(
         lambda total, step: (total + answer(*step), None),
         jnp.zeros_like(x, jnp.float32, shape),
-        (jnp.arange(len(experts.w2)), experts),
+        (indices, experts),
     )
     return total.astype(x.dtype)
 
@@ -67,7 +91,7 @@ def _activate(activation: Activation, h: Float[Array, "parts ..."]) -> Array:
 
 def _matmul(
     lhs: Float[Array, "M K"],
-    rhs: Float[Array, "G K N"],
+    rhs: Matrices,
     bounds: Int[Array, " G+1"],
     *,
     transpose_rhs: bool,
@@ -75,24 +99,31 @@ def _matmul(
     precision: jax.lax.PrecisionLike,
 ) -> Float[Array, "M N"]:
     del precision  # Nothing is more precise than what is done anyway.
-    rhs = rhs.mT if transpose_rhs else rhs
     row = jnp.arange(len(lhs))[:, None]
+    rows = _rounded(_only((bounds[0] <= row) & (row < bounds[-1]), lhs), rhs)
 
     @jax.checkpoint
-    def product(matrix: Array, start: Array, end: Array) -> Array:
-        inside = (start <= row) & (row < end)
-        return _only(inside, _einsum("mk,kn->mn", _only(inside, lhs), matrix))
+    def product(matrix: Matrices, start: Array, end: Array) -> Array:
+        inside, dense = (start <= row) & (row < end), _only(start < end, matrix)
+        dense = dense.reshape(-1, lhs.shape[1]).T if transpose_rhs else dense
+        return _only(inside, _einsum("mk,kn->mn", _only(inside, rows), dense))
 
     total, _ = jax.lax.scan(
         lambda total, step: (total + product(*step), None),
-        jnp.zeros_like(lhs, jnp.float32, (len(lhs), rhs.shape[2])),
+        jnp.zeros_like(rows, shape=(len(lhs), math.prod(rhs.shape[1:]) // lhs.shape[1])),
         (rhs, bounds[:-1], bounds[1:]),
     )
     return total.astype(dtype)
 
 
-def _only(keep: Array, values: Array) -> Array:
-    return jnp.where(keep, values.astype(jnp.float32), 0)
+def _rounded(rows: Float[Array, "... K"], matrices: Matrices) -> Float[Array, "... K"]:
+    if not isinstance(matrices, QuantizedArray):
+        return rows
+    return round_rows(rows.reshape(-1, rows.shape[-1]), matrices).reshape(rows.shape)
 
 
-REFERENCE = Backend("reference", _matmul, layer=_layer)
+def _only(keep: Array, values: Matrices) -> Array:
+    return jnp.where(keep, as_dense(values, jnp.dtype(jnp.float32)), 0)
+
+
+REFERENCE = Backend("reference", _matmul, layer=_layer, schemes=tuple(SCHEMES))

@@ -1,9 +1,11 @@
 """The portable backend: a loop over blocks of rows, each with its one expert's weights.
 
 A block is at most as tall as the mean group, so time and memory follow T·k and not E.
-JAX differentiates the loop itself, in either mode and to any order.
+Quantised weights are expanded an expert at a time. JAX differentiates the loop itself, in
+either mode and to any order.
 """
 
+import functools
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -13,7 +15,7 @@ from jaxtyping import Array, Float, Int
 
 from moe_jax.activation import activate
 from moe_jax.backends.base import Backend, Options, layer_precision
-from moe_jax.experts import Experts
+from moe_jax.experts import Experts, Matrices, as_dense
 from moe_jax.plan import (
     Plan,
     balanced_block_size,
@@ -23,6 +25,9 @@ from moe_jax.plan import (
     take_rows,
     unpermute,
 )
+from moe_jax.quant.activations import round_rows
+from moe_jax.quant.array import QuantizedArray
+from moe_jax.quant.schemes import SCHEMES
 from moe_jax.routing.record import Routing
 
 _TALLEST_BLOCK = 1024  # Taller ones multiply no faster, and pad more.
@@ -33,45 +38,63 @@ Weights = TypeVar("Weights")
 
 def _layer(x: Float[Array, "T H"], routing: Routing, experts: Experts, options: Options) -> Array:
     plan = _plan(routing.ids, len(experts.w2))
-    precision = layer_precision(x.dtype)
+    affine = functools.partial(_affine, dtype=x.dtype, precision=layer_precision(x.dtype))
 
-    def affine(rows: Array, matrix: Array, bias: Array | None) -> Array:
-        """[B, K] and [..., N, K] give [B, ..., N], in at least float32."""
-        wide = jnp.promote_types(x.dtype, jnp.float32)
-        out = jnp.inner(rows, matrix, precision=precision, preferred_element_type=wide)
-        return out if bias is None else out + bias
-
-    def expert_mlp(block: tuple[Array, Array | None], expert: Experts) -> Array:
+    def up(block: tuple[Array, Array | None], expert: tuple[Matrices, Array | None]) -> Array:
         rows, weights = block
-        h = affine(rows, expert.w13, expert.b13)  # [B, parts, I]
+        h = affine(rows, *expert)  # [B, parts, I]
         if weights is not None:
             h *= weights[:, None, None]
-        a = activate(options.activation, jnp.unstack(h, axis=1)).astype(x.dtype)
-        return affine(a, expert.w2, expert.b2).astype(x.dtype)
+        return activate(options.activation, jnp.unstack(h, axis=1)).astype(x.dtype)
+
+    def down(rows: Array, expert: tuple[Matrices, Array | None]) -> Array:
+        return affine(rows, *expert).astype(x.dtype)
 
     on_input = options.weight_on_input
     row_weights = take_rows(routing.weights.ravel(), plan.row_slots) if on_input else None
-    answers = _map_blocks(expert_mlp, (permute(x, plan), row_weights), experts, plan)
+    rows = _rounded_for(experts.w13, permute(x, plan), plan)
+    a = _map_blocks(up, (rows, row_weights), (experts.w13, experts.b13), plan)
+    answers = _map_blocks(down, _rounded_for(experts.w2, a, plan), (experts.w2, experts.b2), plan)
     return unpermute(answers, plan, None if on_input else routing.weights, combine=options.combine)
 
 
 def _matmul(
     lhs: Float[Array, "M K"],
-    rhs: Float[Array, "G K N"],
+    rhs: Matrices,
     bounds: Int[Array, " G+1"],
     *,
     transpose_rhs: bool,
     dtype: jnp.dtype,
     precision: jax.lax.PrecisionLike,
 ) -> Float[Array, "M N"]:
-    def product(rows: Array, matrix: Array) -> Array:
-        matrix = matrix.T if transpose_rhs else matrix
-        wide = jnp.promote_types(lhs.dtype, jnp.float32)
-        return jnp.dot(rows, matrix, precision=precision, preferred_element_type=wide).astype(dtype)
+    def product(rows: Array, matrix: Matrices) -> Array:
+        matrix = matrix if transpose_rhs else as_dense(matrix, lhs.dtype).T
+        return _affine(rows, matrix, None, lhs.dtype, precision).reshape(len(rows), -1).astype(dtype)
 
     plan = _plan(group_of(jnp.arange(len(lhs)), bounds)[:, None], len(rhs))
-    products = _map_blocks(product, permute(lhs, plan), rhs, plan)
+    products = _map_blocks(product, _rounded_for(rhs, permute(lhs, plan), plan), rhs, plan)
     return take_rows(products, plan.slot_rows[:, 0])
+
+
+def _affine(
+    rows: Float[Array, "B K"],
+    matrix: Matrices,
+    bias: Array | None,
+    dtype: jnp.dtype,
+    precision: jax.lax.PrecisionLike,
+) -> Float[Array, "B ... N"]:
+    """Rows times one expert's [..., N, K], summed in at least float32."""
+    wide = jnp.promote_types(dtype, jnp.float32)
+    out = jnp.inner(rows, as_dense(matrix, dtype), precision=precision, preferred_element_type=wide)
+    return out if bias is None else out + bias
+
+
+def _rounded_for(matrices: Matrices, rows: Float[Array, "P K"], plan: Plan) -> Float[Array, "P K"]:
+    """The rows as a w8a8 product sees them. Padding must not sway a scale that all rows share."""
+    if not isinstance(matrices, QuantizedArray) or not matrices.rounds_activations:
+        return rows
+    is_real = plan.row_slots[:, None] < plan.slot_rows.size
+    return round_rows(jnp.where(is_real, rows, 0), matrices).astype(rows.dtype)
 
 
 def _plan(ids: Int[Array, "T k"], num_experts: int) -> Plan:
@@ -89,7 +112,7 @@ def _map_blocks(
 
         def pick(stack: Array) -> Array:  # An unused block must not see an idle expert's NaNs.
             mine = jax.lax.dynamic_index_in_dim(stack, expert, keepdims=False)
-            return jnp.where(expert < len(stack), mine, 0)
+            return jnp.where(expert < len(stack), mine, jnp.zeros_like(mine))
 
         return function(block, jax.tree.map(pick, weights))
 
@@ -97,4 +120,4 @@ def _map_blocks(
     return jnp.concatenate(jax.lax.map(one_block, (blocks, plan.block_experts)))
 
 
-XLA = Backend("xla", _matmul, layer=_layer)
+XLA = Backend("xla", _matmul, layer=_layer, schemes=tuple(SCHEMES))

@@ -8,6 +8,9 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from moe_jax.backends.base import Backend
+from moe_jax.backends.xla import XLA
+from moe_jax.experts import Matrices
+from moe_jax.quant.array import QuantizedArray
 from moe_jax.runner.opaque import reverse_mode_only, run_opaque
 
 
@@ -15,7 +18,7 @@ def differentiable_matmul(
     backend: Backend,
     fallback: Backend | None,
     lhs: Float[Array, "M K"],
-    rhs: Float[Array, "G K N"],
+    rhs: Matrices,
     bounds: Int[Array, " G+1"],
     transpose_rhs: bool,
     dtype: jnp.dtype,
@@ -32,7 +35,7 @@ def differentiable_matmul(
     if weight_gradient is None:
         return bind(backend, transpose_rhs, dtype)(lhs, rhs, bounds)
 
-    def product(lhs: Array, rhs: Array, bounds: Array, transpose: bool, dtype: jnp.dtype) -> Array:
+    def product(lhs: Array, rhs: Matrices, bounds: Array, transpose: bool, dtype: jnp.dtype) -> Array:
         spare = fallback and bind(fallback, transpose, dtype)
         return run_opaque(bind(backend, transpose, dtype), spare, lhs, rhs, bounds)
 
@@ -43,11 +46,14 @@ def differentiable_matmul(
         return jax.vjp(lambda matrices: matmul(left, matrices, bounds), zeros)[1](right)[0]
 
     @jax.custom_vjp
-    def matmul(lhs: Array, rhs: Array, bounds: Array) -> Array:
+    def matmul(lhs: Array, rhs: Matrices, bounds: Array) -> Array:
         return product(lhs, rhs, bounds, transpose_rhs, dtype)
 
-    def backward(saved: tuple[Array, Array, Array], dout: Array) -> tuple[Array, Array, None]:
+    def backward(saved: tuple[Array, Matrices, Array], dout: Array) -> tuple[Array, Array | None, None]:
         lhs, rhs, bounds = saved
+        if isinstance(rhs, QuantizedArray):  # Kernels read these along one axis only.
+            by_xla = functools.partial(bind(XLA, transpose_rhs, dtype), rhs=rhs, bounds=bounds)
+            return jax.vjp(by_xla, lhs)[1](dout)[0], None, None
         dout = dout.astype(lhs.dtype)
         factors = (dout, lhs) if transpose_rhs else (lhs, dout)
         outer = functools.partial(weight_gradient, precision=precision)

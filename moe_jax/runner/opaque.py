@@ -31,9 +31,31 @@ def run_opaque(
             return marked(kernels)(*inputs)
         return jax.lax.platform_dependent(*inputs, cuda=marked(kernels), default=marked(fallback))
 
-    guarded = jax.custom_jvp(lambda *inputs: jax.custom_batching.sequential_vmap(run)(*inputs))
+    guarded = jax.custom_jvp(lambda *inputs: _looping_under_vmap(run)(*inputs))
     guarded.defjvp(lambda *_: _refuse("second derivatives"))
     return guarded(*arguments)
+
+
+def _looping_under_vmap(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Unlike `sequential_vmap`, this keeps the newest batch axis first when vmaps nest.
+
+    `custom_vjp` takes for granted that a function and its forward rule agree on that.
+    """
+    wrapped = jax.custom_batching.custom_vmap(function)
+
+    @wrapped.def_vmap
+    def rule(size: int, batched: list[Any], *arguments: Any) -> tuple[Any, Any]:
+        def loop(*arguments: Any) -> Any:
+            def example(index: jax.Array) -> Any:
+                pick = lambda array, flag: array[index] if flag else array  # noqa: E731
+                return function(*jax.tree.map(pick, list(arguments), batched))
+
+            return jax.lax.map(example, jax.numpy.arange(size))
+
+        results = _looping_under_vmap(loop)(*arguments)
+        return results, jax.tree.map(lambda _: True, results)
+
+    return wrapped
 
 
 def reverse_mode_only(tree: Tree) -> Tree:

@@ -56,7 +56,7 @@ def check_backend_name(name: str) -> None:
 
 def layer_problem(x: Array, experts: Experts) -> Problem:
     count, hidden, inner = experts.w2.shape
-    return Problem(x.dtype, x.dtype, count, (hidden, inner))
+    return Problem(x.dtype, x.dtype, count, (hidden, inner), experts.scheme)
 
 
 def select(name: str, problem: Problem, x: Array) -> tuple[Backend, Backend | None]:
@@ -73,16 +73,22 @@ def select(name: str, problem: Problem, x: Array) -> tuple[Backend, Backend | No
 def _choose(name: str, problem: Problem, device: Device) -> Choice:
     check_backend_name(name)
     if name != "auto":
-        if obstacle := _BACKENDS[name]().obstacle(problem):
+        if obstacle := _obstacle(_BACKENDS[name](), problem):
             raise ValueError(
                 f"The {name} backend cannot do this call: {obstacle}. Try backend='auto'."
             )
         return Choice(name, "it was asked for by name")
     if not device.is_hopper:
         return Choice(XLA.name, f"mosaic needs a Hopper GPU, and the device is {device.kind}")
-    if obstacle := _mosaic().obstacle(problem):
+    if obstacle := _obstacle(_mosaic(), problem):
         return Choice(XLA.name, f"mosaic cannot do this call, as {obstacle}")
     return Choice("mosaic", f"it is the fastest for {problem.dtype} on {device.kind}")
+
+
+def _obstacle(backend: Backend, problem: Problem) -> str | None:
+    if problem.scheme is not None and problem.scheme not in backend.schemes:
+        return f"it takes no {problem.scheme} weights"
+    return backend.obstacle(problem)
 
 
 @functools.cache

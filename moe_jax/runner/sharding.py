@@ -30,6 +30,8 @@ def over_tokens(
     x = per_token[0]
     mesh = _mesh_of((per_token, shared))
     free = [name for name in mesh.axis_names if name not in mesh.manual_axes]
+    if mesh.manual_axes and token_spec is None and not _axes(mesh, AxisType.Explicit):
+        free = []  # JAX often cannot differentiate a map within a map, so none is added unasked.
 
     def local(per_token: Any, shared: Any) -> Array:
         return function(*vary_alike((per_token, shared)))

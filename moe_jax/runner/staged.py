@@ -8,8 +8,9 @@ from jaxtyping import Array, Float, Int
 from moe_jax.activation import Activation, activate
 from moe_jax.backends.base import Backend, Options, layer_precision
 from moe_jax.backends.xla import XLA
-from moe_jax.experts import Experts
+from moe_jax.experts import Experts, Matrices
 from moe_jax.plan import group_bounds, make_plan, permute, take_rows, unpermute
+from moe_jax.quant.array import QuantizedArray
 from moe_jax.routing.record import Routing
 from moe_jax.runner.matmul import differentiable_matmul
 
@@ -51,7 +52,7 @@ def staged_mlp(
         precision=layer_precision(rows.dtype),
     )
 
-    def affine(rows: Array, matrices: Array, bias: Array | None) -> Array:
+    def affine(rows: Array, matrices: Matrices, bias: Array | None) -> Array:
         out = matmul(rows, matrices).astype(jnp.promote_types(rows.dtype, jnp.float32))
         if bias is None:
             return out
@@ -62,7 +63,10 @@ def staged_mlp(
             XLA, None, ones, columns, bounds, True, out.dtype, layer_precision(out.dtype)
         )
 
-    h = affine(rows, experts.w13.reshape(count, parts * inner, hidden), experts.b13)
+    w13 = experts.w13
+    if not isinstance(w13, QuantizedArray):
+        w13 = w13.reshape(count, parts * inner, hidden)
+    h = affine(rows, w13, experts.b13)
     if input_weights is not None:
         h *= input_weights[:, None]
     a = activate(activation, jnp.split(h, parts, axis=1)).astype(rows.dtype)

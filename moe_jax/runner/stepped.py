@@ -9,6 +9,7 @@ With dY gathered by slot and w the slot's weight, the backward pass is
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -18,6 +19,7 @@ from jax.custom_derivatives import custom_vjp_primal_tree_values
 from jaxtyping import Array, Float
 
 from moe_jax.backends.base import Backend, Options, Order, Steps
+from moe_jax.backends.xla import XLA
 from moe_jax.experts import Experts
 from moe_jax.plan import collect, take_rows
 from moe_jax.routing.record import Routing, checked_ids
@@ -52,8 +54,8 @@ class _Wanted:
     @classmethod
     def of(cls, inputs: Any) -> "_Wanted":
         x, routing, experts = inputs
-        primals = (x, routing.weights, experts.w13, experts.w2, experts.b13, experts.b2)
-        return cls(*(primal is not None and primal.perturbed for primal in primals))
+        trees = (x, routing.weights, experts.w13, experts.w2, experts.b13, experts.b2)
+        return cls(*(any(leaf.perturbed for leaf in jax.tree.leaves(tree)) for tree in trees))
 
 
 def stepped_layer(
@@ -64,13 +66,12 @@ def stepped_layer(
     experts: Experts,
     options: Options,
 ) -> Array:
-    spare_layer = fallback and fallback.layer
+    is_quantised = experts.scheme is not None
 
     def spare(inputs: _Inputs) -> Array:
-        assert spare_layer is not None
-        return spare_layer(*inputs, options)
+        assert XLA.layer is not None
+        return XLA.layer(*inputs, options)
 
-    @jax.custom_batching.custom_vmap
     def infer(inputs: _Inputs) -> Array:
         return run_opaque(
             lambda inputs: _forward(steps, options, False, inputs)[0], fallback and spare, inputs
@@ -78,7 +79,7 @@ def stepped_layer(
 
     def train(primals: Any) -> tuple[Array, tuple[_Wanted, _Inputs, _Saved]]:
         inputs = custom_vjp_primal_tree_values(primals)
-        forward = functools.partial(_forward, steps, options, True)
+        forward = functools.partial(_forward, steps, options, not is_quantised)
 
         def spare_forward(inputs: _Inputs) -> tuple[Array, _Saved]:
             unused = jax.eval_shape(forward, inputs)[1]
@@ -86,7 +87,7 @@ def stepped_layer(
 
         y, (order, hidden) = run_opaque(forward, fallback and spare_forward, inputs)
         order = jax.tree.map(lambda array: checkpoint_name(array, "moe_plan"), order)
-        saved = _Saved(order, checkpoint_name(hidden, "moe_hidden"))
+        saved = _Saved(order, None if is_quantised else checkpoint_name(hidden, "moe_hidden"))
         return y, (_Wanted.of(primals), inputs, saved)
 
     def pull_back(residuals: tuple[_Wanted, _Inputs, _Saved], dy: Array) -> tuple[_Inputs]:
@@ -97,33 +98,37 @@ def stepped_layer(
             grads = {"x": dx, "weights": drouting.weights, **vars(dexperts)}
             return {name: grad for name, grad in grads.items() if getattr(wanted, name)}
 
-        backward = functools.partial(_backward, steps, options, wanted)
-        grad = run_opaque(backward, fallback and spare_backward, inputs, saved, dy).get
+        if is_quantised:  # Kernels read quantised matrices along one axis only.
+            grad = spare_backward(inputs, saved, dy).get
+        else:
+            backward = functools.partial(_backward, steps, options, wanted)
+            grad = run_opaque(backward, fallback and spare_backward, inputs, saved, dy).get
         dexperts = Experts(grad("w13"), grad("w2"), grad("b13"), grad("b2"))
         return (_Inputs(grad("x"), Routing(None, grad("weights")), dexperts),)  # type: ignore[arg-type]
 
-    infer.def_vmap(functools.partial(_infer_batch, infer))
-    layer = jax.custom_vjp(lambda inputs: infer(inputs))
+    layer = jax.custom_vjp(lambda inputs: _merging_under_vmap(infer)(inputs))
     layer.defvjp(train, pull_back, symbolic_zeros=True)
     return layer(reverse_mode_only(_Inputs(x, routing, experts)))
 
 
-def _infer_batch(infer: Any, size: int, batched: list[Any], inputs: _Inputs) -> tuple[Array, bool]:
+def _merging_under_vmap(infer: Callable[[_Inputs], Array]) -> Callable[[_Inputs], Array]:
     """Examples that share their experts are simply more tokens."""
-    (flags,) = batched
-    if any(jax.tree.leaves(flags.experts)):
+    wrapped = jax.custom_batching.custom_vmap(infer)
 
-        def example(index: Array) -> Array:
-            return infer(jax.tree.map(lambda a, flag: a[index] if flag else a, inputs, flags))
+    @wrapped.def_vmap
+    def rule(size: int, batched: list[Any], inputs: _Inputs) -> tuple[Array, bool]:
+        (flags,) = batched
+        if any(jax.tree.leaves(flags.experts)):
+            return jax.vmap(infer, [jax.tree.map(lambda flag: 0 if flag else None, flags)])(inputs), True
 
-        return jax.lax.map(example, jnp.arange(size)), True
+        def merged(array: Array, flag: bool) -> Array:
+            return jnp.concatenate(array if flag else jax.lax.broadcast(array, (size,)))
 
-    def merged(array: Array, flag: bool) -> Array:
-        return jnp.concatenate(array if flag else jax.lax.broadcast(array, (size,)))
+        x, routing = jax.tree.map(merged, inputs[:2], flags[:2])
+        y = wrapped(_Inputs(x, routing, inputs.experts))
+        return y.reshape(size, -1, *y.shape[1:]), True
 
-    x, routing = jax.tree.map(merged, inputs[:2], flags[:2])
-    y = infer(_Inputs(x, routing, inputs.experts))
-    return y.reshape(size, -1, *y.shape[1:]), True
+    return wrapped
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))

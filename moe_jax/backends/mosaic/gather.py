@@ -63,8 +63,8 @@ def copy_rows(
         setp.lt.s32 skip, $1, 0;
         setp.ge.or.s32 skip, $2, {source_bytes}, skip;
         cvta.to.global.u64 from, $3;
-        mad.wide.s32 from, $2, 1, from;
-        mad.wide.s32 from, $1, {source_bytes}, from;
+        mad.wide.u32 from, $2, 1, from;
+        mad.wide.u32 from, $1, {source_bytes}, from;
         cp.async.cg.shared.global.L2::256B [$0], [from], {_PIECE}, skip;
     }}"""
     for slab in range(slabs):

@@ -13,6 +13,7 @@ sums are added afterwards, so that no atomics are needed.
 
 import functools
 import operator
+from collections.abc import Iterable
 from typing import Any
 
 import jax
@@ -21,7 +22,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
-from moe_jax.activation import activate
+from moe_jax.activation import Curves, activate
 from moe_jax.backends.base import HiddenGradient, Options
 from moe_jax.backends.mosaic import lanes
 from moe_jax.backends.mosaic.forward import FAST_CURVES
@@ -39,7 +40,17 @@ from moe_jax.backends.mosaic.smem import SLAB, by_rows
 from moe_jax.backends.mosaic.staging import Piece, staging_buffers, store_rows
 from moe_jax.compat import allow_autodiff_in_kernels, interpreting
 
-_WARPS = lanes.WARPGROUP // lanes.WARP
+
+@jax.custom_jvp
+def _sigmoid(z: Array) -> Array:
+    return FAST_CURVES.sigmoid(z)
+
+
+@_sigmoid.defjvp
+def _sigmoid_slope(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    """Two instructions, where differentiating through tanh takes six."""
+    value = FAST_CURVES.sigmoid(primals[0])
+    return value, tangents[0] * (value - value * value)
 
 
 def hidden_gradient(
@@ -64,7 +75,7 @@ def hidden_gradient(
                     pieces.append(Piece(scaled, _window(refs.scaled_gmem, features)))
                 shares.append(share)
             chunk = pl.ds(turn * tiles.chunk, tiles.chunk)
-            _sum_features(refs, functools.reduce(operator.add, shares), chunk)
+            lanes.store_warp_sums(_total(shares), refs.shares_smem.at[refs.consumer, :, chunk])
             store_rows(refs, job, turn, pieces)
             refs.ring.release(stage)
 
@@ -86,8 +97,7 @@ def hidden_gradient(
         },
         scratch={
             **staging_buffers(tiles, tiles.slabs * (parts + keep_scaled), dtype),
-            "shares_smem": plgpu.SMEM((tiles.consumers, tiles.height), jnp.float32),
-            "warps_smem": plgpu.SMEM((tiles.consumers, 2 * _WARPS * tiles.chunk), jnp.float32),
+            "shares_smem": plgpu.SMEM((tiles.consumers, lanes.WARPS, tiles.height), jnp.float32),
         },
     )
     return HiddenGradient(arrays["dh"].reshape(rows, -1), arrays["shares"].sum(0), arrays["scaled"])
@@ -98,14 +108,18 @@ def _differentiate(
 ) -> tuple[list[Array], Array, Array]:
     """dh for each part, each feature's share of dw, and a′. All are [64, chunk]."""
     allow_autodiff_in_kernels()
-    function = functools.partial(activate, options.activation, curves=FAST_CURVES)
+    function = functools.partial(activate, options.activation, curves=Curves(sigmoid=_sigmoid))
     if not options.weight_on_input:
         a, pull_back = jax.vjp(function, h)
         return pull_back(weights * da)[0], da * a, weights * a
     a, pull_back = jax.vjp(function, [weights * part for part in h])
     (slopes,) = pull_back(da)
-    share = functools.reduce(operator.add, map(operator.mul, slopes, h))
+    share = _total(map(operator.mul, slopes, h))
     return [weights * slope for slope in slopes], share, a
+
+
+def _total(terms: Iterable[Array]) -> Array:
+    return functools.reduce(operator.add, terms)
 
 
 def _window(out_gmem: Ref, *rest: Any) -> Any:
@@ -148,23 +162,12 @@ def _read_hidden(product: Product, refs: Refs, stage: Scalar, slab: int) -> list
     return [one_part(part) for part in range(refs.hidden_gmem.shape[0])]
 
 
-def _sum_features(refs: Refs, shares: Float[Array, "64 chunk"], chunk: pl.Slice) -> None:
-    if interpreting():
-        sums = shares.sum(0)
-    else:  # Pallas's own sum would have all warpgroups share one scratch buffer.
-        layout = plgpu.Layout.WGMMA
-        result = plgpu.ShapeDtypeStruct(shares.shape[1:], shares.dtype, layout.reduce(0))
-        reduce = plgpu.inline_mgpu(arg_types=(layout, plgpu.RefType()), return_type=result)
-        scratch = refs.warps_smem.at[refs.consumer]
-        sums = reduce(lambda _, values, scratch: values.reduce("add", 0, scratch))(shares, scratch)
-    refs.shares_smem[refs.consumer, chunk] = sums
-
-
 def _store_shares(product: Product, refs: Refs, job: Job) -> None:
     partial_sum = job.column * product.tiles.consumers + refs.consumer
 
     def one_row(row: Scalar) -> None:
-        refs.shares_gmem[partial_sum, job.first_row + row] = refs.shares_smem[refs.consumer, row]
+        by_warp = (refs.shares_smem[refs.consumer, warp, row] for warp in range(lanes.WARPS))
+        refs.shares_gmem[partial_sum, job.first_row + row] = _total(by_warp)
 
-    lanes.for_each(job.rows, one_row)
+    lanes.for_each(job.rows, product.tiles.height, one_row)
     lanes.sync_warpgroup()

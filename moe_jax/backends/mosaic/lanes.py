@@ -5,6 +5,7 @@ be equal but does not rely on it, so scalar arithmetic, loads and stores that st
 `thread_index()` are ordinary per-thread code. The interpreter can run none of this.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -16,13 +17,14 @@ from jax.experimental import pallas as pl
 from jax.experimental.mosaic.gpu import utils
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
-from jaxlib.mlir.dialects import llvm
-from jaxtyping import Array, Int
+from jaxlib.mlir.dialects import arith, llvm, vector
+from jaxtyping import Array, Float, Int
 
 from moe_jax.compat import interpreting, read_only_ref_type
 
 WARP = 32
 WARPGROUP = 128
+WARPS = WARPGROUP // WARP
 
 Ref = Any  # A Pallas reference to global or shared memory, or to barriers.
 Scalar = Int[Array, ""]
@@ -63,12 +65,38 @@ def thread_index() -> Scalar:
     return ptx_value("mov.u32 $0, %tid.x;")
 
 
-def for_each(count: Scalar, body: Callable[[Scalar], None]) -> None:
+def for_each(count: Scalar, most: int, body: Callable[[Scalar], None]) -> None:
     """Run `body(i)` for every i below `count`, shared out among the warpgroup's lanes."""
     if interpreting():
         pl.loop(0, count)(body)
-    else:
-        strided_loop(rem(thread_index(), WARPGROUP), count, WARPGROUP, body)
+        return
+    # Unrolled, since after a loop that lanes leave one by one ptxas would serialise the wgmmas.
+    for first in range(0, most, WARPGROUP):
+        index = first + rem(thread_index(), WARPGROUP)
+        pl.when(index < count)(functools.partial(body, index))
+
+
+def store_warp_sums(values: Float[Array, "64 n"], out_smem: Ref) -> None:
+    """Sum the 16 rows of an accumulator that each warp holds, into `out_smem` [4, n].
+
+    Pallas's own sum would wait on barriers, in one scratch buffer for all warpgroups.
+    """
+    if interpreting():
+        out_smem[...] = values.reshape(WARPS, -1, values.shape[1]).sum(1)
+        return
+
+    def emit(_: Any, values: Any, out: ir.Value, *position: Any) -> None:
+        warp, column = (arith.index_cast(ir.IndexType.get(), i) for i in _registers(position))
+        # Of every 8 columns a lane holds two, in two rows. Lanes 4 apart hold the other rows.
+        for eighth, rows in enumerate(values.registers.reshape(-1, 2)):
+            total = arith.addf(*rows)
+            for distance in (4, 8, 16):
+                total = arith.addf(total, utils.shfl_bfly(total, distance))
+            vector.store(total, out, [warp, arith.addi(column, mgpu.c(8 * eighth, column.type))])
+
+    store = plgpu.inline_mgpu(arg_types=(plgpu.Layout.WGMMA, plgpu.RefType(), _SCALAR, _SCALAR))
+    thread = thread_index()
+    store(emit)(values, out_smem, rem(div(thread, WARP), WARPS), 2 * rem(thread, 4))
 
 
 def strided_loop(

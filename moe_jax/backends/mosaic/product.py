@@ -196,4 +196,4 @@ def _post_row_weights(refs: Refs, job: Job, box: Scalar) -> None:
         slot = refs.row_slots_gmem[job.first_row + row]
         refs.weights_smem[box, row] = refs.slot_weights_gmem[slot]
 
-    lanes.for_each(job.rows, one_row)
+    lanes.for_each(job.rows, refs.weights_smem.shape[1], one_row)

@@ -1,0 +1,148 @@
+"""`fused_moe`'s checks, and the choice of backend."""
+
+import dataclasses
+import subprocess
+import sys
+
+import jax
+import numpy as np
+import pytest
+from jax.sharding import AbstractDevice, AbstractMesh, PartitionSpec
+
+from moe_jax import Activation, Backend, Routing, choose_backend, fused_moe, register_backend
+from moe_jax.compat import HAS_MOSAIC
+from tests import stand_in
+from tests.layers import assert_close, assert_conforms, random_layer, with_gradients
+
+x, routing, experts = LAYER = random_layer(bias=True)
+needs_mosaic = pytest.mark.skipif(not HAS_MOSAIC, reason="needs jax 0.11.2")
+
+
+def changed(**arrays):
+    return x, routing, dataclasses.replace(experts, **arrays)
+
+
+def on_device(kind, platform="gpu"):
+    device = AbstractDevice(device_kind=kind, num_cores=132, platform=platform)
+    return jax.sharding.use_abstract_mesh(AbstractMesh((), (), abstract_device=device))
+
+
+def choice_for(layer):
+    found = []
+    jax.eval_shape(lambda layer: found.append(choose_backend(layer.x, layer.experts)), layer)
+    return found[0]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "options", "message"),
+    [
+        ((x.astype(np.int32), routing, experts), {}, "x is int32; it must be a float"),
+        ((x[:, :8], routing, experts), {}, r"\(19, 8\), but the experts need \[..., 24\]"),
+        ((x[:5], routing, experts), {}, r"needs both to be \[5, k\]"),
+        ((x, Routing(routing.weights, routing.ids), experts), {}, r"Routing\(ids, weights\)"),
+        ((x, Routing(routing.ids, routing.weights[:, :2]), experts), {}, r"weights \(19, 2\)"),
+        ((x, (routing.ids, routing.weights), experts), {}, "not tuple"),
+        ((x, routing, (experts.w13, experts.w2)), {}, "not tuple"),
+        (changed(w2=experts.w2.transpose(0, 2, 1)), {}, r"w13 has shape \(5, 2, 16, 24\)"),
+        (changed(w2=experts.w2[0]), {}, r"must be a non-empty \[E, H, I\]"),
+        (changed(b2=experts.b2[0]), {}, r"b2 has shape \(24,\).*\(5, 24\)"),
+        (changed(b13=experts.b13[:, 0]), {}, r"b13 has shape \(5, 16\)"),
+        (changed(w2=experts.w2.astype("float8_e4m3fn")), {}, "w2 is float8_e4m3fn"),
+        (LAYER, {"activation": Activation(gated=False)}, "gated=False"),
+        (LAYER, {"activation": "swish"}, "Unknown activation 'swish'. Known: silu"),
+        (LAYER, {"backend": "cuda"}, "Unknown backend 'cuda'. Known backends: auto, mosaic, xla"),
+        (LAYER, {"backend": "mosaic"}, "The mosaic backend cannot do this call: it needs"),
+        (LAYER, {"token_spec": PartitionSpec("data")}, "needs a mesh"),
+    ],
+)
+def test_bad_input_is_named(arguments, options, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        fused_moe(*arguments, **options)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"alpha": 1.702}, "alpha=1.702 needs a limit"),
+        ({"clamp": "before"}, "clamp='before' needs a limit"),
+        ({"clamp": "during", "limit": 7}, "'after' or 'before'"),
+        ({"name": "gelu", "limit": 7}, "needs gated silu"),
+        ({"gated": False, "limit": 7}, "needs gated silu"),
+        ({"limit": -1}, "must be positive"),
+    ],
+)
+def test_an_activation_refuses_settings_that_it_would_ignore(settings, message):
+    with pytest.raises(ValueError, match=message):
+        Activation(**settings)
+
+
+def test_an_activation_passes_through_jit_as_an_argument():
+    gelu = Activation("gelu")
+    got = jax.jit(lambda activation: fused_moe(*LAYER, activation=activation))(gelu)
+    assert_close(got, fused_moe(*LAYER, activation="gelu", backend="reference"), 1e-5)
+
+
+def test_one_token_needs_no_leading_axis():
+    got = fused_moe(x[0], Routing(routing.ids[0].astype(np.uint8), routing.weights[0]), experts)
+    assert_close(got, fused_moe(*LAYER, backend="reference")[0], 1e-5)
+
+
+def test_a_registered_backend_needs_only_a_matmul():
+    calls = []
+
+    def matmul(lhs, rhs, bounds, *, transpose_rhs, dtype, precision):
+        calls.append(rhs.shape)
+        matrices = rhs.mT if transpose_rhs else rhs
+        return jax.lax.ragged_dot(lhs, matrices, jax.numpy.diff(bounds), precision, dtype)
+
+    register_backend(Backend("ragged", matmul))
+
+    assert_conforms(LAYER, backend="ragged")
+    assert set(calls) == {(5, 32, 24), (5, 24, 16)}
+    with pytest.raises(ValueError, match=r"'ragged' is taken\. Known backends: auto, mosaic"):
+        register_backend(Backend("ragged", stand_in.matmul))
+
+
+@needs_mosaic
+@pytest.mark.parametrize(
+    ("kind", "layer", "name", "reason"),
+    [
+        ("NVIDIA H100 80GB HBM3", {}, "mosaic", "fastest"),
+        ("NVIDIA H200", {"dtype": "float16"}, "mosaic", "fastest"),
+        ("NVIDIA H200", {"dtype": "float32"}, "xla", "not float32"),
+        ("NVIDIA H200", {"inner": 12}, "xla", r"multiples of 8, not (24, 12)"),
+        ("NVIDIA H200", {"experts": 4097}, "xla", "at most 4096 experts"),
+        ("NVIDIA A100-SXM4-80GB", {}, "xla", "needs a Hopper GPU"),
+    ],
+)
+def test_auto_says_what_it_takes_and_why(kind, layer, name, reason):
+    with on_device(kind):
+        choice = choice_for(random_layer(**{"dtype": "bfloat16"} | layer))
+    assert choice.name == name
+    assert reason in choice.reason
+
+
+def test_auto_warns_once_when_a_gpu_gets_plain_xla():
+    with on_device("NVIDIA L40S"), pytest.warns(UserWarning, match="slow xla.*L40S") as caught:
+        for tokens in (3, 4):
+            jax.eval_shape(fused_moe, *random_layer(tokens))
+    assert len(caught) == 1
+
+
+@needs_mosaic
+@pytest.mark.parametrize("fuse", [True, False])
+def test_a_call_traced_for_hopper_still_runs_on_the_cpu(fuse):
+    layer = jax.device_put(random_layer(dtype="bfloat16", bias=True), jax.devices("cpu")[0])
+    with on_device("NVIDIA H100 80GB HBM3"):
+        assert "moe_outer" in str(jax.make_jaxpr(lambda it: with_gradients(it, fuse=fuse))(layer))
+        assert_conforms(layer, fuse=fuse)
+
+
+def test_importing_starts_no_device_and_no_other_framework():
+    script = """
+import sys, moe_jax
+from jax._src import xla_bridge
+assert not xla_bridge.backends_are_initialized()
+assert not {"flax", "torch", "triton", "jax.experimental.pallas"} & set(sys.modules)
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
