@@ -1,0 +1,106 @@
+"""Moving weights to a new placement, and keeping the copies of an expert alike.
+
+Both work on any pytree whose arrays begin with the expert axis: `Experts`, their gradients, or
+an optimiser's moments. No device ever holds all the experts.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh, PartitionSpec
+from jaxtyping import Array, Bool, Int, Shaped
+
+from moe_jax.parallel.layout import experts_per_rank
+from moe_jax.parallel.standard import sum_over
+from moe_jax.parallel.tokens import reshard
+from moe_jax.parallel.weights import find_tensor_axis
+from moe_jax.routing.placement import Placement
+
+Tree = TypeVar("Tree")
+
+
+@functools.partial(jax.jit, static_argnames=("mesh", "axis"))
+def move_experts(
+    experts: Tree, old: Placement | None, new: Placement | None, *, mesh: Mesh, axis: str = "expert"
+) -> Tree:
+    """The physical experts of `new`, from those of `old`. None means the logical experts in order.
+
+    The shards pass once round the ring of ranks, and each rank keeps what it needs of them.
+    """
+    if old is None and new is None:
+        return experts
+    count = len((old or new).copies)  # type: ignore[union-attr]
+    if new is not None and len(new.copies) != count:
+        raise ValueError(f"The old placement is of {count} experts, the new of {len(new.copies)}.")
+    _check_places(experts, count if old is None else len(old.physical_to_logical), mesh, axis)
+    wanted = jnp.arange(count) if new is None else new.physical_to_logical
+    sources = wanted if old is None else old.logical_to_physical[wanted, 0]
+    experts_per_rank(len(sources), mesh.shape[axis])
+    ranks = mesh.shape[axis]
+    ring = [(rank, (rank - 1) % ranks) for rank in range(ranks)]
+
+    def fetch(shard: Shaped[Array, "L ..."], sources: Int[Array, " new_L"]) -> Array:
+        owners, rows = jnp.divmod(sources, len(shard))
+        steps_away = (owners - jax.lax.axis_index(axis)) % ranks
+
+        def step(index: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+            visitor = jax.lax.ppermute(carry[0], axis, ring)
+            return visitor, _select(steps_away == index, visitor[rows], carry[1])
+
+        return jax.lax.fori_loop(1, ranks, step, (shard, shard[rows]))[1]
+
+    return _on_ranks(fetch, experts, sources, mesh, axis)
+
+
+@functools.partial(jax.jit, static_argnames=("mesh", "axis"))
+def sum_copies(grads: Tree, placement: Placement, *, mesh: Mesh, axis: str = "expert") -> Tree:
+    """Give every copy of an expert the sum of its copies' gradients, so that they stay equal.
+
+    Only the experts that have copies travel, and there are at most P - E of them.
+    """
+    places, count = len(placement.physical_to_logical), len(placement.copies)
+    _check_places(grads, places, mesh, axis)
+    if places == count:
+        return grads
+    shared, is_shared = min(count, places - count), placement.copies > 1
+    numbers = jnp.where(is_shared, jnp.cumsum(is_shared) - 1, -1)[placement.physical_to_logical]
+
+    def pool(shard: Shaped[Array, "L ..."], numbers: Int[Array, " L"]) -> Array:
+        def own_sum(number: Array) -> Array:
+            return _select(numbers == number, shard, 0).sum(0)
+
+        totals = sum_over(jax.vmap(own_sum)(jnp.arange(shared)), axis)
+        return _select(numbers >= 0, totals[numbers], shard)
+
+    return _on_ranks(pool, grads, numbers, mesh, axis)
+
+
+def _on_ranks(
+    function: Callable[[Array, Array], Array], tree: Tree, table: Array, mesh: Mesh, axis: str
+) -> Tree:
+    """`function` of each rank's part of a leaf and of `table`. Other axes keep their splits."""
+    spec = PartitionSpec(axis)
+    mapped = jax.shard_map(function, mesh=mesh, in_specs=spec, out_specs=spec, axis_names={axis})
+
+    def by_expert(array: Array) -> Array:
+        return reshard(array, mesh, PartitionSpec(axis, *jax.typeof(array).sharding.spec[1:]))
+
+    return jax.tree.map(lambda leaf: mapped(by_expert(leaf), by_expert(table)), tree)
+
+
+def _select(chosen: Bool[Array, " L"], these: Shaped[Array, "L ..."], others: Array | int) -> Array:
+    return jnp.where(chosen.reshape(-1, *[1] * (these.ndim - 1)), these, others)
+
+
+def _check_places(tree: object, places: int, mesh: Mesh, axis: str) -> None:
+    find_tensor_axis(mesh, axis, None)
+    for path, leaf in jax.tree.leaves_with_path(tree):
+        if leaf.shape[:1] != (places,):
+            raise ValueError(
+                f"The array{jax.tree_util.keystr(path)} has shape {leaf.shape}; the placement "
+                f"needs {places} experts on its first axis."
+            )
+    experts_per_rank(places, mesh.shape[axis])

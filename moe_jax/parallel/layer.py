@@ -1,0 +1,177 @@
+"""`expert_parallel`: the routed experts of one layer, spread over a mesh."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh, PartitionSpec
+from jaxtyping import Array, Float, Int
+
+from moe_jax.activation import Activation, as_activation
+from moe_jax.backends.base import Options
+from moe_jax.experts import Experts, check_fit, in_parts
+from moe_jax.parallel.dispatcher import Dispatcher
+from moe_jax.parallel.layout import check_positive
+from moe_jax.parallel.low_latency import LowLatency
+from moe_jax.parallel.normal import Normal
+from moe_jax.parallel.prefill import Prefill
+from moe_jax.parallel.rank import Settings, layer_on_rank
+from moe_jax.parallel.standard import Standard, sum_over
+from moe_jax.parallel.tokens import join_shares, reshard, split_tokens, take_share
+from moe_jax.parallel.weights import TENSOR_AXIS, expert_shardings, find_tensor_axis, tensor_shard
+from moe_jax.routing.balance import count_slots
+from moe_jax.routing.inputs import checked_routing
+from moe_jax.routing.placement import Placement
+from moe_jax.routing.record import Routing
+from moe_jax.runner.registry import check_backend_name
+
+_BY_NAME: dict[str, Dispatcher] = {
+    dispatcher.format: dispatcher for dispatcher in (Standard(), Normal(), Prefill(), LowLatency())
+}
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class ParallelAux:
+    """What a call saw, over the whole mesh.
+
+    Attributes:
+        counts: the slots that chose each logical expert, dropped or not.
+        dropped: the slots lost to the dispatcher's `capacity`; 0 without one.
+    """
+
+    counts: Int[Array, " E"]
+    dropped: Int[Array, ""]
+
+
+def expert_parallel(
+    x: Float[Array, "... H"],
+    routing: Routing,
+    experts: Experts,
+    *,
+    mesh: Mesh,
+    axis: str = "expert",
+    dispatch: str | Dispatcher = "normal",
+    return_aux: bool = False,
+    tensor_axis: str | None = TENSOR_AXIS,
+    chunks: int = 1,
+    placement: Placement | None = None,
+    activation: str | Activation = "silu",
+    weight_on_input: bool = False,
+    combine: bool = True,
+    fuse: bool = True,
+    token_spec: PartitionSpec | None = None,
+    backend: str = "auto",
+) -> Any:
+    """`fused_moe` with the experts divided among the ranks of a mesh axis.
+
+    Nothing is dropped unless the dispatcher has a capacity. Buffers hold twice a rank's balanced
+    load, and the ranks run as many rounds as the routing needs. Gradients are reverse-mode only.
+
+    Args:
+        x, routing, experts: whole arrays; `expert_shardings` says where the experts should lie.
+        mesh: with explicit or automatic axes. All but `tensor_axis` split the tokens.
+        axis: splits the experts.
+        dispatch: "standard", "normal", "prefill", "low_latency", or a dispatcher with settings.
+        return_aux: whether to return (y, `ParallelAux`).
+        tensor_axis: splits each expert along I. The default applies if the mesh has such an axis.
+        chunks: cuts each rank's tokens into this many parts, so that XLA can overlap one part's
+            exchange with another's experts.
+        placement: if given, `experts` are its physical experts, and the ids name logical ones.
+        activation, weight_on_input, combine, fuse, token_spec, backend: as in `fused_moe`.
+    """
+    options = Options(as_activation(activation), weight_on_input, combine)
+    x = jnp.asarray(x)
+    check_fit(x, experts, gated=options.activation.gated)
+    check_positive("chunks", chunks)
+    check_backend_name(backend)
+    _check_placement(placement, experts)
+    if not isinstance(routing, Routing):
+        raise TypeError(f"routing must be a Routing(ids, weights), not {type(routing).__name__}.")
+    settings = Settings(as_dispatcher(dispatch), axis, chunks, options, fuse, backend)
+    tensor = find_tensor_axis(mesh, axis, tensor_axis)
+    return _run(x, routing, experts, placement, mesh, tensor, token_spec, settings, return_aux)
+
+
+def as_dispatcher(dispatch: str | Dispatcher) -> Dispatcher:
+    if isinstance(dispatch, Dispatcher):
+        return dispatch
+    if not isinstance(dispatch, str) or dispatch not in _BY_NAME:
+        raise ValueError(
+            f"dispatch={dispatch!r} must be one of {', '.join(_BY_NAME)}, or a dispatcher such "
+            "as Normal(fp8=True)."
+        )
+    return _BY_NAME[dispatch]
+
+
+@functools.partial(jax.jit, static_argnums=(4, 5, 6, 7, 8))
+def _run(
+    x: Array,
+    routing: Routing,
+    experts: Experts,
+    placement: Placement | None,
+    mesh: Mesh,
+    tensor: str | None,
+    token_spec: PartitionSpec | None,
+    settings: Settings,
+    return_aux: bool,
+) -> Any:
+    count = experts.w2.shape[0] if placement is None else len(placement.copies)
+    whole = {tensor, settings.axis if isinstance(settings.dispatcher, Standard) else None}
+    split = split_tokens(x, mesh, [n for n in mesh.axis_names if n not in whole], token_spec)
+    token_axes = split.even + split.uneven
+
+    def on_device(x: Array, routing: Routing, experts: Experts, placement: Any) -> Any:
+        shape = x.shape if settings.options.combine else (*routing.ids.shape, x.shape[-1])
+        routing = checked_routing(routing, count, None, x.shape[:-1])
+        counts = jax.lax.psum(count_slots(routing.ids, count), split.even)
+        if routing.ids.size == 0:
+            return jnp.zeros_like(x, shape=shape), ParallelAux(counts, jnp.int32(0))
+        tokens = x.size // x.shape[-1]
+        x, ids, weights = (
+            take_share(array.reshape(tokens, -1), split.uneven, fill)
+            for array, fill in ((x, 0), (routing.ids, -1), (routing.weights, 0))
+        )
+        if (
+            placement is not None
+        ):  # Ranks begin at different copies, or small batches would crowd one.
+            ids = placement.to_physical(ids, jax.lax.axis_index(token_axes) if token_axes else 0)
+        if tensor is not None:
+            experts = tensor_shard(experts, tensor)
+        y, dropped = layer_on_rank(x, Routing(ids, weights), experts, settings)
+        if tensor is not None:
+            y = sum_over(y, tensor)
+        aux = ParallelAux(counts, jax.lax.psum(dropped, token_axes))
+        return join_shares(y, split.uneven, tokens).reshape(shape), aux
+
+    experts = in_parts(experts, gated=settings.options.activation.gated)
+    shardings = expert_shardings(experts, mesh, axis=settings.axis, tensor_axis=tensor)
+    inputs = x, routing, experts, placement
+    specs = (
+        *jax.tree.map(lambda _: split.spec, (x, routing)),
+        jax.tree.map(lambda sharding: sharding.spec, shardings),
+        jax.tree.map(lambda _: PartitionSpec(), placement),
+    )
+    mapped = jax.shard_map(
+        on_device, mesh=mesh, in_specs=specs, out_specs=(split.spec, PartitionSpec())
+    )
+    y, aux = mapped(*jax.tree.map(lambda array, spec: reshard(array, mesh, spec), inputs, specs))
+
+    if not (sharding := jax.typeof(x).sharding).mesh.empty:  # y lies as x does.
+        *leading, last = sharding.spec
+        y = reshard(y, mesh, PartitionSpec(*leading, *[None] * (y.ndim - x.ndim), last))
+    return (y, aux) if return_aux else y
+
+
+def _check_placement(placement: Placement | None, experts: Experts) -> None:
+    if placement is None:
+        return
+    if not isinstance(placement, Placement):
+        raise TypeError(f"placement must be a Placement, not {type(placement).__name__}.")
+    if (places := len(placement.physical_to_logical)) != experts.w2.shape[0]:
+        raise ValueError(
+            f"The placement has {places} places, but there are {experts.w2.shape[0]} experts. "
+            "Use move_experts to fill its places."
+        )

@@ -1,0 +1,94 @@
+"""What a rank will send, and the exchange of counts that tells it what it will receive."""
+
+import dataclasses
+import numbers
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Int
+
+from moe_jax.routing.queues import queue_lengths
+from moe_jax.routing.record import checked_ids
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class DispatchLayout:
+    """Where one rank's T tokens go, among R ranks on N nodes.
+
+    Attributes:
+        tokens_per_rank: a token counts once for each rank that owns any of its experts.
+        tokens_per_node: likewise for nodes; None if there is only one.
+        tokens_per_expert: a token counts once for each slot.
+        token_in_rank: whether the rank owns any of the token's experts.
+    """
+
+    tokens_per_rank: Int[Array, " R"]
+    tokens_per_node: Int[Array, " N"] | None
+    tokens_per_expert: Int[Array, " E"]
+    token_in_rank: Bool[Array, "T R"]
+
+
+def get_dispatch_layout(
+    ids: Int[Array, "T k"], num_experts: int, num_ranks: int, *, ranks_per_node: int | None = None
+) -> DispatchLayout:
+    """Count where the tokens go, with no communication. An id outside [0, E) goes nowhere.
+
+    Rank r owns the L = E / R experts from r·L on, and a node holds consecutive ranks.
+    """
+    ids = jnp.asarray(ids)
+    if ids.ndim != 2 or not jnp.issubdtype(ids.dtype, jnp.integer):
+        raise TypeError(f"ids is {ids.dtype}{list(ids.shape)}; it must be integers [T, k].")
+    local_experts = experts_per_rank(num_experts, num_ranks)
+    ids = checked_ids(ids, num_experts)
+    in_rank = queue_lengths(ids // local_experts, num_ranks) > 0
+
+    per_node = None
+    if ranks_per_node is not None and ranks_per_node != num_ranks:
+        check_positive("ranks_per_node", ranks_per_node)
+        if num_ranks % ranks_per_node:
+            raise ValueError(f"{num_ranks} ranks do not fill nodes of {ranks_per_node=}.")
+        by_node = in_rank.reshape(len(ids), num_ranks // ranks_per_node, ranks_per_node)
+        per_node = by_node.any(-1).sum(0, dtype=jnp.int32)
+    per_expert = queue_lengths(ids.ravel(), num_experts)
+    return DispatchLayout(in_rank.sum(0, dtype=jnp.int32), per_node, per_expert, in_rank)
+
+
+def notify(counts: Int[Array, " R*G"], axis: str = "expert") -> Int[Array, "R G"]:
+    """Tell each rank its part of `counts`, and learn every rank's counts for this one.
+
+    Call it under `shard_map`. Row s of the result is from rank s. Given a layout's
+    `tokens_per_expert` it has a column for each local expert; given `tokens_per_rank`, one.
+    """
+    ranks = count_ranks(axis)
+    if counts.size % ranks:
+        raise ValueError(f"{counts.size} counts do not divide among the {ranks} ranks of {axis!r}.")
+    return jax.lax.all_to_all(counts.reshape(ranks, -1), axis, 0, 0, tiled=True)
+
+
+def count_ranks(axis: str) -> int:
+    try:
+        return jax.lax.axis_size(axis)
+    except NameError:
+        raise ValueError(
+            f"No axis named {axis!r} is mapped here. Call this inside jax.shard_map over that "
+            "axis, or use expert_parallel on whole arrays."
+        ) from None
+
+
+def experts_per_rank(num_experts: int, num_ranks: int) -> int:
+    check_positive("num_experts", num_experts)
+    check_positive("num_ranks", num_ranks)
+    if num_experts % num_ranks:
+        raise ValueError(
+            f"{num_experts} experts do not divide among {num_ranks} ranks. Use a number of ranks "
+            f"that divides them, or a placement with {-num_experts % num_ranks} spare experts."
+        )
+    return num_experts // num_ranks
+
+
+def check_positive(name: str, value: int) -> None:
+    if not isinstance(value, numbers.Integral) or value < 1:
+        raise ValueError(
+            f"{name}={value!r} must be a whole number of at least 1, static under jit."
+        )

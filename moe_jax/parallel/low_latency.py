@@ -1,0 +1,122 @@
+"""DeepEP's low-latency format: a fixed buffer for each local expert, and a count of rows in use."""
+
+import dataclasses
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from moe_jax.parallel.dispatcher import MovingDispatcher, route_of
+from moe_jax.parallel.layout import check_positive
+from moe_jax.parallel.prefill import input_weights, one_slot_each
+from moe_jax.parallel.records import CombineInput, DispatchOutput, Handle
+from moe_jax.parallel.transport import Inbox, plan_route, send_back
+from moe_jax.plan import collect
+from moe_jax.routing.queues import earlier_equals, place_in_queue, starts_of, sum_last
+from moe_jax.routing.record import Routing
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class LowLatencyOutput(DispatchOutput):
+    """Rows [L, R·C, H]. Answer each row in use with expert(row), unweighted.
+
+    Attributes:
+        masked_m: how many of each expert's rows are in use. They come first, by source and token.
+        weights: each row's routing weight under `weight_on_input`, else None.
+        expected_m: about what `masked_m` is under balanced routing; a hint for choosing tiles.
+    """
+
+    format = "low_latency"
+
+    masked_m: Int[Array, " L"]
+    weights: Float[Array, "L R*C"] | None
+    expected_m: int = dataclasses.field(metadata={"static": True})
+
+    def local_routing(self) -> Routing:
+        experts, rows = jnp.indices(self.rows.shape[:-1], jnp.int32)
+        return one_slot_each(jnp.where(rows < self.masked_m[:, None], experts, -1), self.weights)
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class LowLatency(MovingDispatcher[LowLatencyOutput]):
+    """For decoding: an expert has room for every token of every rank, so one round is enough.
+
+    A token that names an expert twice is sent once. Under `weight_on_input` the two answers
+    differ, so it takes two rows. If that overfills the expert's C rows for this rank, `dispatch`
+    counts the excess in `handle.dropped`, and `expert_parallel` runs another round.
+
+    Attributes:
+        max_tokens: C, the most tokens that a rank may hold. None means as many as it has.
+    """
+
+    format = "low_latency"
+
+    max_tokens: int | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.max_tokens is not None:
+            check_positive("max_tokens", self.max_tokens)
+
+    def _schedule(
+        self, ids: Int[Array, "T k"], num_experts: int, axis: str, weight_on_input: bool
+    ) -> tuple[Self, Int[Array, "T k"] | None]:
+        room = self._room(len(ids))
+        if not weight_on_input or ids.size <= room:
+            return self, None
+        return self, jnp.where(ids < num_experts, place_in_queue(ids, num_experts) // room, 0)
+
+    def _plan(self, handle: Handle) -> Handle:
+        ids, count = handle.routing.ids, handle.num_experts
+        _, rounds = self._schedule(ids, count, handle.axis, handle.weight_on_input)
+        if rounds is not None:
+            ids = jnp.where(rounds == 0, ids, count)
+            dropped = handle.dropped + (rounds > 0).sum(dtype=jnp.int32)
+            routing = Routing(ids, handle.routing.weights)
+            handle = dataclasses.replace(handle, routing=routing, dropped=dropped)
+        runs = ids if handle.weight_on_input else jnp.where(earlier_equals(ids) == 0, ids, count)
+        local, room = handle.local_experts, self._room(len(ids))
+
+        def starts(sizes: Int[Array, "R L"]) -> Int[Array, "R L"]:
+            return handle.ranks * room * jnp.arange(local, dtype=jnp.int32) + starts_of(sizes.T).T
+
+        inbox, capacity = Inbox(count * room, local, starts), min(handle.capacity, local * room)
+        route = plan_route(runs, inbox, capacity, handle.axis, self.transport)
+        return dataclasses.replace(handle, route=route)
+
+    def _dispatch(self, x: Float[Array, "T H"], handle: Handle) -> LowLatencyOutput:
+        route = route_of(handle)
+        rows, fp8, weights = jax.tree.map(
+            lambda inbox: inbox.reshape(handle.local_experts, -1, *inbox.shape[1:]),
+            (*self._send(x, route), input_weights(handle)),
+        )
+        masked_m = route.received.sizes.sum(0, dtype=jnp.int32)
+        expected_m = handle.routing.ids.size // handle.local_experts + 1
+        return LowLatencyOutput(rows, fp8, handle, masked_m, weights, expected_m)
+
+    def _combine(self, answers: CombineInput) -> Float[Array, "T *k H"]:
+        handle, route = answers.handle, route_of(answers.handle)
+        returned = send_back(answers.rows.reshape(route.inbox_rows, -1), route)
+        if handle.weight_on_input:
+            return collect(returned, route.slot_rows, None, combine=answers.combine)
+
+        # Of a token's slots for one expert only the first has a row, which answers for them all.
+        ids, weights = handle.routing.ids, handle.routing.weights
+        twins = (ids[:, :, None] == ids[:, None]) & (ids[:, None] < handle.num_experts)
+        if answers.combine:
+            pooled = sum_last(jnp.where(twins, weights[:, None], 0))
+            return collect(returned, route.slot_rows, pooled, combine=True)
+        own = collect(returned, route.slot_rows, None, combine=False)  # [T, k, H]
+        shared = jnp.where(twins[..., None], own[:, None], 0).sum(2)
+        return (shared * jnp.where(twins.any(-1), weights, 0)[..., None]).astype(own.dtype)
+
+    def _room(self, tokens: int) -> int:
+        if self.max_tokens is not None and tokens > self.max_tokens:
+            raise ValueError(
+                f"A rank holds {tokens} tokens, but the low-latency buffers have room for "
+                f"max_tokens={self.max_tokens}. Raise it, or use 'normal' for large batches."
+            )
+        return self.max_tokens or tokens

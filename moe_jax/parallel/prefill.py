@@ -1,0 +1,73 @@
+"""vllm-ascend's prefill format: a row for each slot, arriving grouped by expert."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from moe_jax.parallel.dispatcher import MovingDispatcher, route_of
+from moe_jax.parallel.records import CombineInput, DispatchOutput, Handle
+from moe_jax.parallel.transport import Inbox, plan_route, send_back, send_slots
+from moe_jax.plan import collect, group_bounds, group_of
+from moe_jax.routing.record import Routing
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class PrefillOutput(DispatchOutput):
+    """Rows [R·n, H] by local expert, source rank and token, with the unused ones last.
+
+    n is T·k, or the capacity if that is less. Answer each row with expert(row), unweighted.
+
+    Attributes:
+        group_list: the rows of each local expert, as `grouped_mlp` takes them.
+        weights: each row's routing weight under `weight_on_input`, else None.
+    """
+
+    format = "prefill"
+
+    group_list: Int[Array, " L"]
+    weights: Float[Array, " R*n"] | None
+
+    def local_routing(self) -> Routing:
+        rows = jnp.arange(len(self.rows), dtype=jnp.int32)
+        return one_slot_each(group_of(rows, group_bounds(self.group_list)), self.weights)
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Prefill(MovingDispatcher[PrefillOutput]):
+    """Rows arrive ready for a grouped matmul, at the price of sending a token once a slot."""
+
+    format = "prefill"
+
+    def _plan(self, handle: Handle) -> Handle:
+        def starts(sizes: Int[Array, "R L"]) -> Int[Array, "R L"]:
+            return group_bounds(sizes.T.ravel())[:-1].reshape(sizes.T.shape).T
+
+        inbox = Inbox(handle.ranks * handle.capacity, handle.local_experts, starts)
+        route = plan_route(handle.routing.ids, inbox, handle.capacity, handle.axis, self.transport)
+        return dataclasses.replace(handle, route=route)
+
+    def _dispatch(self, x: Float[Array, "T H"], handle: Handle) -> PrefillOutput:
+        route = route_of(handle)
+        group_list = route.received.sizes.sum(0, dtype=jnp.int32)
+        return PrefillOutput(*self._send(x, route), handle, group_list, input_weights(handle))
+
+    def _combine(self, answers: CombineInput) -> Float[Array, "T *k H"]:
+        handle, route = answers.handle, route_of(answers.handle)
+        weights = None if handle.weight_on_input else handle.routing.weights
+        returned = send_back(answers.rows, route)
+        return collect(returned, route.slot_rows, weights, combine=answers.combine)
+
+
+def input_weights(handle: Handle) -> Float[Array, " inbox"] | None:
+    """The weight of each row that arrives, if the experts need them."""
+    return send_slots(handle.routing.weights, route_of(handle)) if handle.weight_on_input else None
+
+
+def one_slot_each(ids: Int[Array, "*rows"], weights: Float[Array, "*rows"] | None) -> Routing:
+    """A routing [rows, 1], with weights of one unless they are given."""
+    weights = jnp.ones_like(ids, jnp.float32) if weights is None else weights
+    return Routing(ids.reshape(-1, 1), weights.reshape(-1, 1))

@@ -1,0 +1,82 @@
+"""Sharing out the tokens among a mesh's devices, whatever their number."""
+
+import dataclasses
+import math
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jaxtyping import Array, Shaped
+
+
+@dataclasses.dataclass(frozen=True)
+class TokenSplit:
+    """How the tokens are divided.
+
+    Attributes:
+        spec: splits x's leading axes.
+        uneven: mesh axes that divide none of those. Their devices all get the same tokens, and
+            each takes a share of them, the last shares padded.
+    """
+
+    spec: PartitionSpec
+    uneven: tuple[str, ...]
+
+    @property
+    def even(self) -> tuple[str, ...]:
+        return tuple(name for entry in self.spec for name in axis_names(entry))
+
+
+def split_tokens(
+    x: Array, mesh: Mesh, axes: list[str], token_spec: PartitionSpec | None
+) -> TokenSplit:
+    """Divide the tokens over `axes`, keeping as much as possible of the way they lie already."""
+    leading = x.shape[:-1]
+    if token_spec is not None:
+        unknown = {name for entry in token_spec for name in axis_names(entry)} - {*mesh.axis_names}
+        if unknown or any(token_spec[len(leading) :]):
+            raise ValueError(
+                f"token_spec={token_spec} may split only the leading axes of x, whose shape is "
+                f"{x.shape}, and only over the mesh's axes {mesh.axis_names}."
+            )
+    given = [*(jax.typeof(x).sharding.spec if token_spec is None else token_spec)][: len(leading)]
+    # Each mesh axis tries the axis of x that it splits now, and failing that any other.
+    wishes = [(name, i) for i, entry in enumerate(given) for name in axis_names(entry)]
+    wishes += [(name, i) for name in axes for i in range(len(leading))]
+    splits: list[tuple[str, ...]] = [()] * len(leading)
+    left = list(axes)
+    for name, i in wishes:
+        if name in left and leading[i] % math.prod(mesh.shape[n] for n in (*splits[i], name)) == 0:
+            splits[i] += (name,)
+            left.remove(name)
+    return TokenSplit(PartitionSpec(*(names or None for names in splits)), tuple(left))
+
+
+def take_share(tokens: Shaped[Array, "T n"], axes: tuple[str, ...], fill: int) -> Array:
+    """This device's part of the tokens that all along `axes` hold."""
+    if not axes:
+        return tokens
+    ways = jax.lax.axis_size(axes)
+    padded = jnp.pad(tokens, ((0, -len(tokens) % ways), (0, 0)), constant_values=fill)
+    return padded.reshape(ways, -1, tokens.shape[1])[jax.lax.axis_index(axes)]
+
+
+def join_shares(share: Shaped[Array, "t ..."], axes: tuple[str, ...], tokens: int) -> Array:
+    """Undo `take_share`."""
+    if not axes:
+        return share
+    shares = jnp.zeros_like(share, shape=(jax.lax.axis_size(axes), *share.shape))
+    shares = jax.lax.psum(shares.at[jax.lax.axis_index(axes)].set(share), axes)
+    return shares.reshape(-1, *share.shape[1:])[:tokens]
+
+
+def reshard(array: Array, mesh: Mesh, spec: PartitionSpec) -> Array:
+    """Move along the explicit axes, as `shard_map` itself does along the automatic ones."""
+    if not mesh.explicit_axes:
+        return array
+    entries = (tuple(n for n in axis_names(entry) if n in mesh.explicit_axes) for entry in spec)
+    return jax.reshard(array, NamedSharding(mesh, PartitionSpec(*(e or None for e in entries))))
+
+
+def axis_names(entry: str | tuple[str, ...] | None) -> tuple[str, ...]:
+    return (entry,) if isinstance(entry, str) else tuple(entry or ())

@@ -1,0 +1,126 @@
+"""Which experts live where (EPLB).
+
+The router names E logical experts. The ranks hold P ≥ E physical ones, P / R each, and the spare
+places go to copies of the busiest experts, which then share their slots.
+"""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+from jaxtyping import Array, Float, Int
+
+from moe_jax.routing.queues import place_in_queue
+from moe_jax.routing.record import checked_ids
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Placement:
+    """The map between logical and physical experts. A new one of the same size never recompiles.
+
+    Attributes:
+        physical_to_logical: the expert in each place.
+        logical_to_physical: the places of each expert, padded with -1.
+        copies: how many places each expert has.
+    """
+
+    physical_to_logical: Int[Array, " P"]
+    logical_to_physical: Int[Array, "E P-E+1"]
+    copies: Int[Array, " E"]
+
+    @classmethod
+    def of(cls, physical_to_logical: ArrayLike, num_experts: int) -> "Placement":
+        """The placement with these experts in its places. Not for use under `jit`."""
+        experts = np.asarray(physical_to_logical)
+        if experts.ndim != 1 or not np.issubdtype(experts.dtype, np.integer):
+            raise TypeError(
+                f"The places are {experts.dtype}{list(experts.shape)}, not integers [P]."
+            )
+        if odd := set(experts.tolist()) ^ set(range(num_experts)):
+            raise ValueError(
+                f"The places must hold each of the {num_experts} experts and no other; "
+                f"{sorted(odd)} are missing or unknown."
+            )
+        copies = np.bincount(experts)
+        places = np.full((num_experts, len(experts) - num_experts + 1), -1)
+        places[np.arange(places.shape[1]) < copies[:, None]] = np.argsort(experts, kind="stable")
+        return cls(*(jnp.asarray(table, jnp.int32) for table in (experts, places, copies)))
+
+    @classmethod
+    def initial(cls, num_experts: int, spare: int = 0) -> "Placement":
+        """Place p holds expert p mod E."""
+        _check_spare(spare)
+        return cls.of(np.arange(num_experts + spare) % num_experts, num_experts)
+
+    def to_physical(self, ids: Int[Array, "T k"], first: ArrayLike = 0) -> Int[Array, "T k"]:
+        """Deal each expert's slots to its copies in turn, from copy `first`; -1 if skipped."""
+        count = len(self.copies)
+        ids = checked_ids(jnp.asarray(ids), count)
+        real = jnp.minimum(ids, count - 1)
+        copy = (place_in_queue(ids, count) + first) % self.copies[real]
+        return jnp.where(ids < count, self.logical_to_physical[real, copy], -1)
+
+    def rank_loads(self, counts: Int[Array, " E"], num_ranks: int) -> Float[Array, " R"]:
+        """The slots that each rank serves, if each expert's copies share its count evenly."""
+        _check_ranks(len(self.physical_to_logical), num_ranks)
+        shares = jnp.asarray(counts) / self.copies
+        return shares[self.physical_to_logical].reshape(num_ranks, -1).sum(1)
+
+
+def rebalance(counts: ArrayLike, num_ranks: int, spare: int = 0) -> Placement:
+    """A placement of E + `spare` experts that evens out the ranks' loads for these counts [E].
+
+    It runs on the host, not under `jit`, and gives the same answer in every process.
+    """
+    loads = np.asarray(counts, np.float64)
+    if loads.ndim != 1 or not loads.size or not np.all(np.isfinite(loads) & (loads >= 0)):
+        raise ValueError(f"counts must be [E], finite and not negative; they are {loads}.")
+    _check_spare(spare)
+    _check_ranks(len(loads) + spare, num_ranks)
+
+    copies = np.ones(len(loads), np.int64)
+    for _ in range(spare):
+        copies[np.argmax(loads / copies)] += 1
+    shares = loads / copies
+    experts = _pack(np.repeat(np.arange(len(loads)), copies), shares, num_ranks)
+    while _swap_with_busiest(experts, shares):
+        pass
+    return Placement.of(np.sort(experts, axis=1).ravel(), len(loads))
+
+
+def _pack(copies: np.ndarray, shares: np.ndarray, num_ranks: int) -> np.ndarray:
+    """Experts [R, L], by giving each copy, heaviest first, to the lightest rank with room."""
+    room = len(copies) // num_ranks
+    held: list[list[int]] = [[] for _ in range(num_ranks)]
+    for expert in sorted(copies, key=lambda expert: -shares[expert]):
+        with_room = (rank for rank in held if len(rank) < room)
+        min(with_room, key=lambda rank: shares[rank].sum()).append(expert)
+    return np.array(held)
+
+
+def _swap_with_busiest(experts: np.ndarray, shares: np.ndarray) -> bool:
+    """Make the swap that most relieves the busiest rank of `experts` [R, L], if any does."""
+    loads = shares[experts].sum(1)
+    busiest = loads.argmax()
+    moved = shares[experts[busiest], None, None] - shares[experts]  # [L, R, L]
+    peaks = np.maximum(loads[busiest] - moved, loads[:, None] + moved)
+    mine, rank, theirs = np.unravel_index(peaks.argmin(), peaks.shape)
+    if peaks.min() >= loads[busiest] * (1 - 1e-9):  # Rounding must not pass for progress.
+        return False
+    experts[busiest, mine], experts[rank, theirs] = experts[rank, theirs], experts[busiest, mine]
+    return True
+
+
+def _check_spare(spare: int) -> None:
+    if spare < 0:
+        raise ValueError(f"spare={spare} must not be negative.")
+
+
+def _check_ranks(places: int, num_ranks: int) -> None:
+    if num_ranks < 1 or places % num_ranks:
+        raise ValueError(
+            f"{places} experts, spare ones included, do not divide among {num_ranks} ranks."
+        )
