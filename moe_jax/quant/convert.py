@@ -3,13 +3,14 @@
 import dataclasses
 import functools
 import math
+from typing import cast
 
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array
 
-from moe_jax.experts import Experts, check_fit
+from moe_jax.experts import Experts, Matrices, as_dense, check_fit
 from moe_jax.quant.array import QuantizedArray, with_input_scale
 from moe_jax.quant.schemes import check_extras, scale_block
 from moe_jax.quant.weights import quantize_matrices
@@ -41,7 +42,7 @@ def quantize(
         raise TypeError("The experts are quantised already. To change scheme, `dequantize` first.")
     experts = _in_stored_form(experts)
 
-    def rounded(matrices: Array) -> QuantizedArray:
+    def rounded(matrices: Matrices) -> QuantizedArray:
         rows, columns = matrices.shape[-2:]
         block = scale_block(scheme, (rows, columns), group_size)
         check_extras(scheme, zero_points=zero_points, input_scale=input_scales is not None)
@@ -65,10 +66,8 @@ def dequantize(experts: Experts, dtype: DTypeLike = jnp.float32) -> Experts:
 
 
 @functools.partial(jax.jit, static_argnames="dtype")
-def _to_dense(matrices: Array | QuantizedArray, dtype: jnp.dtype) -> Array:
-    if isinstance(matrices, QuantizedArray):
-        return jax.lax.map(lambda expert: expert.to_dense(dtype), matrices)
-    return matrices.astype(dtype)
+def _to_dense(matrices: Matrices, dtype: jnp.dtype) -> Array:
+    return jax.lax.map(lambda expert: as_dense(expert, dtype), matrices)
 
 
 def _in_stored_form(experts: Experts) -> Experts:
@@ -78,7 +77,8 @@ def _in_stored_form(experts: Experts) -> Experts:
     count, hidden, inner = experts.w2.shape
     form = (count, 2, inner) if gated else (count, inner)
     b13 = None if experts.b13 is None else experts.b13.reshape(form)
-    return dataclasses.replace(experts, w13=experts.w13.reshape(*form, hidden), b13=b13)
+    w13 = cast(Array, experts.w13).reshape(*form, hidden)
+    return dataclasses.replace(experts, w13=w13, b13=b13)
 
 
 def _check_type(experts: Experts) -> None:

@@ -24,8 +24,8 @@ def quantize_matrices(
     def one(matrix: Float[Array, "N K"]) -> QuantizedArray:
         matrix = matrix.astype(jnp.float32)
         if rule.operand is not None:
-            rounded = (*codes.to_scaled_operand(matrix, block, rule.operand), None)
-            return from_codes(*rounded, scheme, block)
+            operand, scales = codes.to_scaled_operand(matrix, block, rule.operand)
+            return from_codes(operand, scales, None, scheme, block)
         if scheme == "mxfp4":
             return from_codes(*_to_mxfp4(matrix, block), None, scheme, block)
         to_integers = _to_offset_integers if zero_points else _to_centred_integers

@@ -1,0 +1,140 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from moe_jax import Experts, dequantize, quantize
+from tests.layers import normal, relative_error
+from tests.quant import oracle
+
+H, I = 136, 192  # noqa: E741  Both end in a partial block, and gate ends within one.
+
+# The scheme, its options, the values that share a scale, and how they are rounded.
+CASES = [
+    ("fp8_tensor", {}, (999, 999), oracle.fp8),
+    ("fp8_channel", {}, (1, 999), oracle.fp8),
+    ("fp8_block", {}, (128, 128), oracle.fp8),
+    ("int8_channel", {}, (1, 999), oracle.symmetric(127)),
+    ("int8_block", {}, (128, 128), oracle.symmetric(127)),
+    ("int8_w8a16", {}, (1, 999), oracle.symmetric(127)),
+    ("int4_w4a16", {}, (1, 128), oracle.symmetric(7)),
+    ("int4_w4a16", {"group_size": 64, "zero_points": True}, (1, 64), oracle.asymmetric_int4),
+    ("mxfp4", {}, (1, 32), oracle.mxfp4),
+]
+every_case = pytest.mark.parametrize(("scheme", "options", "block", "rule"), CASES)
+
+
+def make_experts(dtype="float32"):
+    return Experts(normal(0, (2, 2, I, H), dtype), normal(1, (2, H, I), dtype))
+
+
+def round_trip(experts, scheme, **options):
+    return jax.device_get(dequantize(quantize(experts, scheme, **options)))
+
+
+@every_case
+def test_each_block_is_rounded_by_its_own_scale(scheme, options, block, rule):
+    """Experts are 100 times apart, as are gate and up, and the whole and the partial blocks."""
+    experts = make_experts()
+    experts.w13[1] *= 100
+    experts.w13[:, 1] /= 100
+    experts.w13[:, :, 128:] /= 100
+    experts.w2[..., 128:] *= 100
+
+    rounded = round_trip(experts, scheme, **options)
+
+    for actual, exact in (rounded.w13, experts.w13), (rounded.w2, experts.w2):
+        expected = oracle.by_blocks(rule, exact, block)
+        # A division's last bit may tip the odd value over to the next code.
+        assert np.isclose(actual, expected, rtol=1e-5, atol=0).mean() > 0.9995
+
+
+@every_case
+def test_all_zero_blocks_channels_and_matrices_stay_zero(scheme, options, block, rule):
+    experts = make_experts()
+    experts.w13[0, 0] = experts.w13[1, 1, 5] = experts.w2[1, :128, :128] = 0
+
+    quantized = quantize(experts, scheme, **options)
+
+    rounded = jax.device_get(dequantize(quantized))
+    for name in "w13", "w2":
+        scales, exact = np.asarray(getattr(quantized, name).scales), getattr(experts, name)
+        assert np.isfinite(scales).all() and (scales > 0).all()
+        assert not getattr(rounded, name)[exact == 0].any()
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_codes_are_the_nearest_under_the_scale_as_it_is_stored(dtype):
+    experts = Experts(normal(0, (1, 8, 64), dtype), normal(1, (1, 64, 8), dtype))
+    experts.w13[0, 3] = 0
+
+    w13 = quantize(experts, "int8_w8a16").w13
+
+    assert w13.scales.dtype == dtype
+    gaps = np.abs(np.asarray(w13.to_dense()) - experts.w13.astype(np.float32))
+    assert (gaps <= 0.5001 * np.asarray(w13.scales, np.float32).mT).all()
+
+
+def test_mxfp4_breaks_ties_towards_the_even_code():
+    row = np.array([6, 0.25, 0.75, 1.25, 1.75, 2.5, 3.5, -5], np.float32)
+    experts = Experts(row.reshape(1, 1, 8), row.reshape(1, 8, 1))
+    np.testing.assert_array_equal(round_trip(experts, "mxfp4").w13[0, 0], [6, 0, 1, 1, 2, 2, 4, -4])
+
+
+def test_joined_gate_and_up_are_split_before_they_are_rounded():
+    experts, b13 = make_experts(), normal(2, (2, 2 * I))
+    joined = Experts(experts.w13.reshape(2, 2 * I, H), experts.w2, b13)
+
+    quantized = quantize(joined, "fp8_block")
+
+    assert quantized.w13.shape == (2, 2, I, H)
+    np.testing.assert_array_equal(quantized.b13, b13.reshape(2, 2, I))
+    np.testing.assert_array_equal(dequantize(quantized).w13, round_trip(experts, "fp8_block").w13)
+
+
+def test_an_experts_slice_of_every_leaf_is_that_experts_array():
+    experts = make_experts()
+    w13 = quantize(experts, "fp8_tensor", input_scales=([0.5, 2.0], 3.0)).w13
+
+    second = jax.tree.map(lambda leaf: leaf[1], w13)
+
+    assert (len(w13), second.shape, second.ndim) == (2, (2, I, H), 3)
+    np.testing.assert_array_equal(second.input_scale, [2, 2])
+    assert relative_error(second.to_dense(), experts.w13[1]) < 0.03
+
+
+def test_quantising_holds_no_float32_copy_of_all_the_experts():
+    shapes = (64, 2, 256, 256), (64, 256, 256)
+    experts = Experts(*(jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes))
+    program = jax.jit(lambda experts: quantize(experts, "int4_w4a16")).lower(experts).compile()
+    assert program.memory_analysis().temp_size_in_bytes < 4 * experts.w13.size / 8
+
+
+@pytest.mark.parametrize(
+    ("scheme", "options", "complaint"),
+    [
+        ("int3", {}, "Unknown scheme 'int3'.*fp8_tensor"),
+        ("int4_w4a16", {"group_size": 48}, "not 48"),
+        ("mxfp4", {"group_size": 64}, r"\[32\], not 64"),
+        ("fp8_block", {"group_size": 128}, "takes no group_size"),
+        ("mxfp4", {"zero_points": True}, "zero points, not mxfp4"),
+        ("fp8_block", {"input_scales": (1, 1)}, "static activation scales, not fp8_block"),
+        ("fp8_tensor", {"input_scales": 1.0}, "must be a pair"),
+        ("fp8_tensor", {"input_scales": (1.0, 0.0)}, "positive and finite"),
+    ],
+)
+def test_a_bad_option_is_named(scheme, options, complaint):
+    with pytest.raises(ValueError, match=complaint):
+        quantize(make_experts(), scheme, **options)
+
+
+def test_experts_that_cannot_be_quantised_are_named():
+    experts = make_experts()
+    with pytest.raises(TypeError, match="quantised already"):
+        quantize(quantize(experts, "fp8_block"), "mxfp4")
+    with pytest.raises(TypeError, match="w2 is int8"):
+        quantize(Experts(experts.w13, experts.w2.astype(np.int8)), "mxfp4")
+    with pytest.raises(ValueError, match="w13 has shape"):
+        quantize(Experts(experts.w13[:, :, 1:], experts.w2), "mxfp4")
+    with pytest.raises(TypeError, match="dtype is int8"):
+        dequantize(experts, jnp.int8)
