@@ -3,16 +3,18 @@
 pip download --no-deps sglang==1.0.1
 python -m benchmarks.compare --sglang-wheel sglang-1.0.1-*.whl --out forward.json
 python -m benchmarks.compare --backward --out backward.json
+python -m benchmarks.compare --schemes int4,int8_w8a16,mxfp4 --out weight_only.json
 """
 
 import argparse
 import functools
+import itertools
 import os
 import sys
 import tempfile
 import time
 import zipfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -20,11 +22,12 @@ from benchmarks.contenders import CUBLAS, SGLANG, TORCH, Settings, build
 from benchmarks.peers.sglang.wheel import unpack
 from benchmarks.report import report
 from benchmarks.turns import Job, Patience, Ready, take_turns
-from moe_jax.bench.cases import DTYPES, STANDARD_SHAPES, STANDARD_TOKENS, Case
+from moe_jax.bench.cases import STANDARD_SHAPES, STANDARD_TOKENS, Case
 from moe_jax.bench.choices import choices
 from moe_jax.bench.layer import RAGGED_DOT
-from moe_jax.bench.options import add_case_options, chosen_cases, positive
+from moe_jax.bench.options import add_case_options, add_schemes_option, chosen_cases, positive
 from moe_jax.bench.results import OURS, Results
+from moe_jax.quant.schemes import BLOCK_SIDE
 
 _TRAINING_TOKENS = (1024, 8192)
 
@@ -34,9 +37,13 @@ class Peer(NamedTuple):
     schemes: tuple[str, ...]
     has_backward: bool
 
+    def takes(self, case: Case) -> bool:
+        is_tiled = case.shape.hidden % BLOCK_SIDE == case.shape.intermediate % BLOCK_SIDE == 0
+        return case.scheme in self.schemes and (is_tiled or not case.is_quantized)
+
 
 _PEERS = {
-    "sglang": Peer(SGLANG, ("bf16", "fp8-block", "int4"), has_backward=False),
+    "sglang": Peer(SGLANG, ("bf16", "fp8_block", "int4_w4a16"), has_backward=False),
     "torch": Peer(TORCH, ("bf16",), has_backward=True),
     "cublas": Peer(CUBLAS, ("bf16",), has_backward=False),
     "ragged_dot": Peer(RAGGED_DOT, ("bf16",), has_backward=True),
@@ -48,6 +55,7 @@ def _parser() -> argparse.ArgumentParser:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     add_case_options(parser)
+    add_schemes_option(parser)
     add = parser.add_argument
     add("--out", type=Path, required=True, help="the JSON file, rewritten after each case")
     add(
@@ -57,12 +65,6 @@ def _parser() -> argparse.ArgumentParser:
         help="default: sglang, or torch with --backward; with none, stored times stand in",
     )
     add("--sglang-wheel", type=Path, help="the wheel of sglang 1.0.1, or a trimmed copy")
-    add(
-        "--scheme",
-        choices=_PEERS["sglang"].schemes,
-        default="bf16",
-        help="default: %(default)s; the others time SGLang alone",
-    )
     add("--backend", default="auto", help="ours (default: %(default)s)")
     add("--device", choices=("cuda", "cpu"), default="cuda", help="cpu is for smoke tests only")
     add(
@@ -75,32 +77,40 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _contenders(args: argparse.Namespace) -> list[str]:
-    usual = ["torch" if args.backward else "sglang"]
-    names = [OURS] if args.scheme in DTYPES else []
-    for key in dict.fromkeys(usual if args.peers is None else args.peers):
+def _entries(args: argparse.Namespace, cases: Sequence[Case]) -> dict[str, list[Case]]:
+    """The cases of each contender."""
+    entries = {OURS: list(cases)}
+    if args.peers is None:
+        keys = ["torch" if args.backward else "sglang"]
+        # In int4 SGLang's Triton kernel is behind Marlin, whose stored times are the target.
+        cases = [case for case in cases if case.scheme != "int4_w4a16"]
+    else:
+        keys = args.peers
+    for key in keys:
         peer = _PEERS[key]
-        if args.scheme not in peer.schemes:
-            raise ValueError(f"{key} has no {args.scheme}, only {', '.join(peer.schemes)}")
         if args.backward and not peer.has_backward:
             raise ValueError(f"{key} has no backward pass")
-        names.append(peer.name)
-    if not names:
-        raise ValueError(f"--scheme {args.scheme} needs --peers sglang")
-    if SGLANG in names and args.sglang_wheel is None:
+        if own := [case for case in cases if peer.takes(case)]:
+            entries[peer.name] = own
+        elif args.peers:
+            raise ValueError(
+                f"{key} takes none of these cases. It has {', '.join(peer.schemes)}, and "
+                f"quantised ones only if H and I are multiples of {BLOCK_SIDE}"
+            )
+    if SGLANG in entries and args.sglang_wheel is None:
         raise ValueError("sglang needs --sglang-wheel: pip download --no-deps sglang==1.0.1")
-    return names
+    return entries
 
 
-def _jobs(names: Sequence[str], cases: Sequence[Case], settings: Settings) -> Iterator[Job]:
-    """A job for each contender and shape. SGLang's compiles in a pool of its own, so it has one."""
-    for name in names:
+def _jobs(entries: Mapping[str, Sequence[Case]], settings: Settings) -> Iterator[Job]:
+    """A job for each contender, scheme and shape. SGLang compiles in its own pool, so has one."""
+    for name, cases in entries.items():
         job = functools.partial(Job, name, functools.partial(build, name, settings))
         if name == SGLANG:
             yield job(cases)
             continue
-        for shape in dict.fromkeys(case.shape for case in cases):
-            yield job([case for case in cases if case.shape == shape])
+        for _, group in itertools.groupby(cases, lambda case: (case.scheme, case.shape)):
+            yield job(list(group))
 
 
 def _share(device: str) -> None:
@@ -133,13 +143,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = _parser()
     args = parser.parse_args(argv)
     tokens = _TRAINING_TOKENS if args.backward else STANDARD_TOKENS
-    cases = chosen_cases(args, args.scheme, STANDARD_SHAPES, tokens)
+    cases = chosen_cases(args, args.schemes or ["bf16"], STANDARD_SHAPES, tokens)
     results = Results(device=args.device, versions={})
     with tempfile.TemporaryDirectory() as folder:
         settings = Settings(args.device, args.backend, Path(folder))
         try:  # Find bad input now, and not after a minute of compiling.
-            names = _contenders(args)
-            if SGLANG in names:
+            entries = _entries(args, cases)
+            if SGLANG in entries:
                 unpack(args.sglang_wheel, settings.sglang_root)
             for case in cases:
                 choices(case)
@@ -149,7 +159,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         except (OSError, ValueError) as error:
             parser.error(str(error))
         _share(args.device)
-        jobs = list(_jobs(names, cases, settings))
+        jobs = list(_jobs(entries, settings))
         _record(jobs, Patience(compiling=args.compile_timeout), results, args.out)
     print(report(results))
     return int(any(found.failure for found in results.measurements.values()))

@@ -78,7 +78,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--out", type=Path, help="a JSON file, rewritten after each case")
     args = parser.parse_args(argv)
 
-    cases = chosen_cases(args, "bf16", _SHAPES, _TOKENS)
+    cases = chosen_cases(args, ["bf16"], _SHAPES, _TOKENS)
     products = {
         OURS: (functools.partial(moe_jax.grouped_matmul, backend=args.backend), args.backend),
         RAGGED_DOT: (jax.lax.ragged_dot, RAGGED_DOT),

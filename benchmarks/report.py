@@ -4,6 +4,7 @@ python -m benchmarks.report benchmarks/results/forward.json
 """
 
 import argparse
+import dataclasses
 import functools
 import json
 import statistics
@@ -11,22 +12,33 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from benchmarks.contenders import SGLANG, TORCH
-from moe_jax.bench.cases import Case
-from moe_jax.bench.floor import floor_microseconds
+from moe_jax.bench.cases import STANDARD_TOKENS, Case
+from moe_jax.bench.floor import floor_microseconds, weight_read_microseconds
 from moe_jax.bench.results import OURS, Measurement, Results
 
 _STORED = Path(__file__).parent / "data" / "peers_h100.jsonl"
 _STORED_DEVICE = "NVIDIA H100 80GB HBM3"
 
+# What we are held to where no peer runs beside us.
+_MARLIN = "vllm-marlin"
+_OUR_FP8 = "our fp8_block"
+_READING = "reading the weights"
+
 # (peer, scheme, backward) -> tokens -> the geometric mean over the standard shapes to reach.
 _TARGETS = {
     (SGLANG, "bf16", False): {1: 0.97, 16: 0.98, 128: 0.98, 1024: 1.08, 8192: 1.12},
     (TORCH, "bf16", True): {1024: 1.20, 8192: 1.15},
+    (SGLANG, "fp8_block", False): {1: 0.95, 16: 0.98, 128: 1.00, 1024: 1.20, 8192: 1.45},
+    (_MARLIN, "int4_w4a16", False): {1: 0.90, 16: 0.92, 128: 1.15, 1024: 1.60, 8192: 1.80},
+    (_OUR_FP8, "int8_channel", False): dict.fromkeys(STANDARD_TOKENS, 1.0),
+    (_OUR_FP8, "int8_block", False): dict.fromkeys(STANDARD_TOKENS, 1.0),
+    (_READING, "int8_w8a16", False): {16: 1 / 1.3},
+    (_READING, "mxfp4", False): {16: 1 / 1.3},
 }
 
 
 def report(results: Results) -> str:
-    """The results of one run, whose cases differ only in shape and tokens."""
+    """The results of one run, whose cases differ only in scheme, shape and tokens."""
     if not results.measurements:
         return "Nothing was measured."
     return "\n\n".join(_sections(results))
@@ -40,17 +52,19 @@ def markdown_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
 
 def _sections(results: Results) -> Iterator[str]:
     cases = list(dict.fromkeys(case for _, case in results.measurements))
-    names = list(dict.fromkeys(name for name, _ in results.measurements))
     first = cases[0]
     passes = "forward and backward" if first.backward else "forward"
     software = ", ".join(f"{name} {version}" for name, version in results.versions.items())
-    yield f"{results.device}; {first.scheme}, {passes}, {first.routing} routing; {software}."
+    yield f"{results.device}; {passes}, {first.routing} routing; {software}."
 
-    for name in names if OURS not in names else [OURS]:
-        yield f"{name}:"
-        yield _figures(results, name)
-    if OURS in names:
-        yield from _comparisons(results, [name for name in names if name != OURS], cases)
+    for scheme in dict.fromkeys(case.scheme for case in cases):
+        names = dict.fromkeys(name for name, case in results.measurements if case.scheme == scheme)
+        for name in names if OURS not in names else [OURS]:
+            yield f"{name} in {scheme}:"
+            yield _figures(results, name, scheme)
+        if OURS in names:
+            peers = [name for name in names if name != OURS]
+            yield from _comparisons(results, peers, [c for c in cases if c.scheme == scheme])
     failures = [
         f"- {name} failed on {case}: {' '.join(found.failure.split())}"
         for (name, case), found in results.measurements.items()
@@ -60,10 +74,10 @@ def _sections(results: Results) -> Iterator[str]:
         yield "\n".join(failures)
 
 
-def _figures(results: Results, name: str) -> str:
+def _figures(results: Results, name: str, scheme: str) -> str:
     rows = []
     for (contender, case), found in results.measurements.items():
-        if contender != name or found.microseconds is None:
+        if (contender, case.scheme) != (name, scheme) or found.microseconds is None:
             continue
         floor = floor_microseconds(case, results.device)
         rows.append(
@@ -89,20 +103,31 @@ def _scratch(case: Case, size: int | None) -> str:
 
 
 def _comparisons(results: Results, peers: Sequence[str], cases: Sequence[Case]) -> Iterator[str]:
-    def measured(name: str) -> dict[Case, float | None]:
-        found = (results.measurements.get((name, case), Measurement()) for case in cases)
-        return {case: one.microseconds for case, one in zip(cases, found, strict=True)}
-
+    """The cases share one scheme."""
     scheme, backward = cases[0].scheme, cases[0].backward
-    for peer in peers:
-        yield f"{peer}'s time over ours, in the same run (its µs in brackets):"
-        yield _ratios(measured(OURS), measured(peer), _TARGETS.get((peer, scheme, backward), {}))
-    if peers or results.device != _STORED_DEVICE or cases[0].routing != "uniform":
-        return
-    for (peer, *work), targets in _TARGETS.items():
-        if work == [scheme, backward]:
-            yield f"{peer}'s stored time, from another run, over ours (its µs in brackets):"
-            yield _ratios(measured(OURS), {case: _stored(peer, case) for case in cases}, targets)
+    targets = {key[0]: row for key, row in _TARGETS.items() if key[1:] == (scheme, backward)}
+    has_stored_times = results.device == _STORED_DEVICE and cases[0].routing == "uniform"
+
+    def measured(name: str, scheme: str) -> dict[Case, float | None]:
+        keys = {case: (name, dataclasses.replace(case, scheme=scheme)) for case in cases}
+        found = results.measurements
+        return {case: found.get(key, Measurement()).microseconds for case, key in keys.items()}
+
+    for peer in dict.fromkeys([*peers, *targets]):
+        if peer in peers:
+            title, theirs = f"{peer}'s time over ours, in the same run", measured(peer, scheme)
+        elif peer == _OUR_FP8:
+            title = f"Our time in fp8_block over ours in {scheme}"
+            theirs = measured(OURS, "fp8_block")
+        elif peer == _READING:
+            title = "The time to read the weights over ours"
+            theirs = {case: weight_read_microseconds(case, results.device) for case in cases}
+        else:
+            title = f"{peer}'s stored time, from another run, over ours"
+            theirs = {case: _stored(peer, case) if has_stored_times else None for case in cases}
+        if any(theirs.values()):
+            yield f"{title} (its µs in brackets):"
+            yield _ratios(measured(OURS, scheme), theirs, targets.get(peer, {}))
 
 
 def _ratios(

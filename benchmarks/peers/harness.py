@@ -22,8 +22,8 @@ from moe_jax.bench.choices import choices
 from moe_jax.bench.timing import SECONDS
 
 # Largest accepted relative L2 error. The reference uses the dequantized weights, so this
-# covers the kernels' own rounding and, for fp8-block, the quantization of activations.
-TOLERANCE = {"bf16": 0.02, "fp8-block": 0.08, "int4": 0.02}
+# covers the kernels' own rounding and, for fp8_block, the quantization of activations.
+TOLERANCE = {"bf16": 0.02, "fp8_block": 0.08, "int4_w4a16": 0.02}
 
 
 class Batch(NamedTuple):

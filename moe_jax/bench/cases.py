@@ -4,10 +4,14 @@ import dataclasses
 import re
 from typing import NamedTuple
 
+from moe_jax.quant.schemes import SCHEMES
+
 DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 
 # The largest relative L2 error that may be timed. fp32 leaves room for a GPU's tf32 products.
-TOLERANCE = {"bf16": 2e-2, "fp16": 5e-3, "fp32": 5e-3}
+TOLERANCE = {"bf16": 2e-2, "fp16": 5e-3, "fp32": 5e-3} | {
+    name: 1e-2 if scheme.operand is None else 3e-2 for name, scheme in SCHEMES.items()
+}
 
 
 class Shape(NamedTuple):
@@ -55,8 +59,9 @@ class Case:
     """One cell of a benchmark's table.
 
     Attributes:
-        scheme: the number format, such as "bf16".
+        scheme: a key of `DTYPES`, or a quantisation scheme, whose x and y are bf16.
         backward: whether the gradients of x, the routing weights, w13 and w2 are timed too.
+            Quantised experts have none.
         routing: "uniform", "skewed", or the path of a model's recorded choices.
     """
 
@@ -67,6 +72,15 @@ class Case:
     routing: str = "uniform"
 
     @property
+    def is_quantized(self) -> bool:
+        return self.scheme in SCHEMES
+
+    @property
+    def dtype(self) -> str:
+        """Of the activations, as a key of `DTYPES`."""
+        return "bf16" if self.is_quantized else self.scheme
+
+    @property
     def slots(self) -> int:
         return self.tokens * self.shape.top_k
 
@@ -74,7 +88,9 @@ class Case:
     def flops(self) -> int:
         """The useful work of the matrix products: no padding and no recomputation."""
         forward = 6 * self.slots * self.shape.hidden * self.shape.intermediate
-        return 3 * forward if self.backward else forward
+        if not self.backward:
+            return forward
+        return forward * (2 if self.is_quantized else 3)
 
     @property
     def rotations(self) -> int:
@@ -82,4 +98,5 @@ class Case:
         return 16 if self.tokens <= 128 else 4
 
     def __str__(self) -> str:
-        return f"{self.shape.name}, T={self.tokens}"
+        scheme = f", {self.scheme}" if self.is_quantized else ""
+        return f"{self.shape.name}{scheme}, T={self.tokens}"

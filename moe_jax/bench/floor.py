@@ -1,11 +1,14 @@
 """The least time that a device needs for a case, whatever the code."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
 
 from moe_jax.bench.cases import Case
 from moe_jax.bench.choices import choices
+from moe_jax.quant.blocks import grid_shape
+from moe_jax.quant.schemes import SCHEMES, scale_block
 
 
 class Ceilings(NamedTuple):
@@ -15,21 +18,47 @@ class Ceilings(NamedTuple):
 
 # Measured, and well below the data sheet's figures.
 _CEILINGS = {"NVIDIA H100 80GB HBM3": Ceilings(717e12, 3.0e12)}
+_EIGHT_BIT_SPEEDUP = 2  # The data sheet's ratio, and not a measurement.
 
 
 def floor_microseconds(case: Case, device: str) -> float | None:
     """The longer of the arithmetic and the memory traffic; None if the ceilings are unknown."""
-    if device not in _CEILINGS or case.scheme not in ("bf16", "fp16"):
+    if device not in _CEILINGS or case.scheme == "fp32":
         return None
-    ceilings = _CEILINGS[device]
-    traffic = 2 * _values_moved(case)
-    return 1e6 * max(case.flops / ceilings.flops_per_second, traffic / ceilings.bytes_per_second)
+    rate, bandwidth = _CEILINGS[device]
+    if case.is_quantized and SCHEMES[case.scheme].operand is not None:
+        rate *= _EIGHT_BIT_SPEEDUP
+    return 1e6 * max(case.flops / rate, _bytes_moved(case) / bandwidth)
 
 
-def _values_moved(case: Case) -> float:
-    """Inputs read and outputs written, once a pass. An expert with no tokens is not read."""
-    shape, (ids, _) = case.shape, choices(case)
-    used = float(np.mean([len(np.unique(batch)) for batch in ids]))
-    expert = 3 * shape.hidden * shape.intermediate
-    forward = used * expert + 2 * case.tokens * shape.hidden
-    return 2 * forward + shape.experts * expert if case.backward else forward
+def weight_read_microseconds(case: Case, device: str) -> float | None:
+    """The time to read the experts that have tokens, scales included, once."""
+    if device not in _CEILINGS:
+        return None
+    return 1e6 * _used_weight_bytes(case) / _CEILINGS[device].bytes_per_second
+
+
+def _bytes_moved(case: Case) -> float:
+    """Inputs read and outputs written, once a pass."""
+    forward = _used_weight_bytes(case) + 2 * 2 * case.tokens * case.shape.hidden
+    if not case.backward:
+        return forward
+    return 2 * forward + (0 if case.is_quantized else case.shape.experts * _expert_bytes(case))
+
+
+def _used_weight_bytes(case: Case) -> float:
+    ids, _ = choices(case)
+    return float(np.mean([len(np.unique(batch)) for batch in ids])) * _expert_bytes(case)
+
+
+def _expert_bytes(case: Case) -> float:
+    _, hidden, inner, _, _ = case.shape
+    if not case.is_quantized:
+        return 3 * hidden * inner * 2
+    rule = SCHEMES[case.scheme]
+    scale_size = 1 if case.scheme == "mxfp4" else 2 if rule.operand is None else 4
+    scales = sum(
+        math.prod(grid_shape(matrix, scale_block(case.scheme, matrix, None)))
+        for matrix in ((inner, hidden), (inner, hidden), (hidden, inner))
+    )
+    return 3 * hidden * inner * rule.bits / 8 + scales * scale_size

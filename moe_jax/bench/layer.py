@@ -9,10 +9,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PyTree
 
-from moe_jax import Experts, Routing, choose_backend, fused_moe
+from moe_jax import Experts, Routing, choose_backend, fused_moe, quantize
 from moe_jax.bench.cases import DTYPES, TOLERANCE, Case
 from moe_jax.bench.choices import choices
 from moe_jax.bench.trial import Work
+from moe_jax.experts import as_dense
 
 RAGGED_DOT = "lax.ragged_dot"
 
@@ -36,10 +37,10 @@ def ragged_dot_work(case: Case) -> Work:
     return _work(case, _ragged_dot_layer, RAGGED_DOT)
 
 
-def normal(seed: int, shape: tuple[int, ...], scheme: str, *, fan_in: int = 1) -> Array:
+def normal(seed: int, shape: tuple[int, ...], dtype: str, *, fan_in: int = 1) -> Array:
     """Drawn in float32 and then rounded: a draw in bfloat16 has few distinct values."""
     flat = jax.random.normal(jax.random.key(seed), [math.prod(shape)])  # Compiles 6 times faster.
-    return (flat * fan_in**-0.5).astype(DTYPES[scheme]).reshape(shape)
+    return (flat * fan_in**-0.5).astype(DTYPES[dtype]).reshape(shape)
 
 
 def _work(case: Case, layer: Layer, config: str) -> Work:
@@ -56,25 +57,28 @@ def _work(case: Case, layer: Layer, config: str) -> Work:
 def _draw(case: Case) -> tuple[Experts, list[Batch]]:
     _, hidden, inner, count, _ = case.shape
     experts = Experts(
-        normal(0, (count, 2, inner, hidden), case.scheme, fan_in=hidden),
-        normal(1, (count, hidden, inner), case.scheme, fan_in=inner),
+        normal(0, (count, 2, inner, hidden), case.dtype, fan_in=hidden),
+        normal(1, (count, hidden, inner), case.dtype, fan_in=inner),
     )
-    xs = normal(2, (case.rotations, case.tokens, hidden), case.scheme)
-    dy = normal(3, (case.tokens, hidden), case.scheme) if case.backward else None
+    if case.is_quantized:
+        experts = quantize(experts, case.scheme)
+    xs = normal(2, (case.rotations, case.tokens, hidden), case.dtype)
+    dy = normal(3, (case.tokens, hidden), case.dtype) if case.backward else None
     ids, weights = map(jnp.asarray, choices(case))
     return experts, [Batch(xs[i], Routing(ids[i], weights[i]), dy) for i in range(case.rotations)]
 
 
 def _step(layer: Layer, experts: Experts, batch: Batch) -> PyTree:
-    """y and, given dy, the gradients of x, the routing weights and the experts."""
+    """y and, given dy, the gradients of x, the routing weights and any float experts."""
     x, routing, dy = batch
     if dy is None:
         return layer(x, routing, experts)
 
-    def forward(x: Array, weights: Array, experts: Experts) -> Array:
+    def forward(x: Array, weights: Array, experts: Experts = experts) -> Array:
         return layer(x, Routing(routing.ids, weights), experts)
 
-    y, pull_back = jax.vjp(forward, x, routing.weights, experts)
+    trained = () if experts.scheme else (experts,)
+    y, pull_back = jax.vjp(forward, x, routing.weights, *trained)
     return y, pull_back(dy)
 
 
@@ -82,12 +86,13 @@ def _ragged_dot_layer(
     x: Float[Array, "T H"], routing: Routing, experts: Experts
 ) -> Float[Array, "T H"]:
     """The layer as JAX alone has it: sort, two ragged products, and a weighted sum."""
-    count, hidden, _ = experts.w2.shape
+    w13, w2 = (as_dense(matrices, x.dtype) for matrices in (experts.w13, experts.w2))
+    count, hidden, _ = w2.shape
     tokens, top_k = routing.ids.shape
     order = jnp.argsort(routing.ids.ravel())
     sizes = jnp.bincount(routing.ids.ravel(), length=count)
-    w13 = experts.w13.reshape(count, -1, hidden)
+    w13 = w13.reshape(count, -1, hidden)
     gate, up = jnp.split(jax.lax.ragged_dot(x[order // top_k], w13.mT, sizes), 2, axis=-1)
-    rows = jax.lax.ragged_dot(jax.nn.silu(gate) * up, experts.w2.mT, sizes)
+    rows = jax.lax.ragged_dot(jax.nn.silu(gate) * up, w2.mT, sizes)
     slots = rows[jnp.argsort(order)].reshape(tokens, top_k, hidden)
     return (slots * routing.weights[..., None]).sum(1).astype(x.dtype)

@@ -4,6 +4,9 @@ import argparse
 from collections.abc import Sequence
 
 from moe_jax.bench.cases import DTYPES, SHAPES, Case, Shape, parse_shape
+from moe_jax.quant.schemes import SCHEMES
+
+_SHORT_NAMES = {"int4": "int4_w4a16"}
 
 
 def positive(text: str) -> int:
@@ -21,6 +24,21 @@ def _shapes(text: str) -> list[Shape]:
         return [parse_shape(item) for item in text.split(",")]
     except ValueError as error:  # argparse shows the message of its own error type only.
         raise argparse.ArgumentTypeError(str(error)) from error
+
+
+def _schemes(text: str) -> list[str]:
+    names = [_SHORT_NAMES.get(item, item) for item in text.split(",")]
+    for name in names:
+        if name not in (*DTYPES, *SCHEMES):
+            known = ", ".join((*DTYPES, *SCHEMES))
+            raise argparse.ArgumentTypeError(f"Unknown scheme {name!r}. Known: {known}.")
+    return names
+
+
+def add_schemes_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--schemes", type=_schemes, help=f"comma-separated: bf16, {', '.join(SCHEMES)}"
+    )
 
 
 def add_layer_options(parser: argparse.ArgumentParser) -> None:
@@ -41,11 +59,12 @@ def add_case_options(parser: argparse.ArgumentParser) -> None:
 
 
 def chosen_cases(
-    args: argparse.Namespace, scheme: str, shapes: Sequence[Shape], tokens: Sequence[int]
+    args: argparse.Namespace, schemes: Sequence[str], shapes: Sequence[Shape], tokens: Sequence[int]
 ) -> list[Case]:
-    """Each shape at each batch size; `shapes` and `tokens` stand in for options not given."""
+    """Each scheme, shape and batch size; `shapes` and `tokens` stand in for options not given."""
     return [
         Case(shape, count, scheme, args.backward, args.routing)
+        for scheme in dict.fromkeys(schemes)
         for shape in dict.fromkeys(args.shapes or shapes)
         for count in dict.fromkeys(args.tokens or tokens)
     ]

@@ -11,6 +11,8 @@ from jaxtyping import Array, Float, PyTree
 
 from moe_jax.bench.results import Measurement, describe
 from moe_jax.bench.timing import Step, microseconds, rotated
+from moe_jax.experts import Matrices
+from moe_jax.quant.array import QuantizedArray
 
 Key = TypeVar("Key")
 
@@ -61,10 +63,14 @@ def relative_error(actual: PyTree, expected: PyTree) -> Float[Array, ""]:
 
 
 def in_float32(tree: PyTree) -> PyTree:
-    """`tree` with its floats widened and its integers left alone."""
-    return jax.tree.map(
-        lambda a: a.astype(jnp.float32) if jnp.issubdtype(a.dtype, jnp.floating) else a, tree
-    )
+    """`tree` with its floats widened, and its integers and quantised arrays left alone."""
+
+    def widen(leaf: Matrices) -> Matrices:
+        if isinstance(leaf, QuantizedArray) or not jnp.issubdtype(leaf.dtype, jnp.floating):
+            return leaf
+        return leaf.astype(jnp.float32)
+
+    return jax.tree.map(widen, tree, is_leaf=lambda node: isinstance(node, QuantizedArray))
 
 
 def compile_all(

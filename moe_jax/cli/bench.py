@@ -2,7 +2,7 @@
 
 import argparse
 import itertools
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import jax
@@ -14,7 +14,12 @@ from rich.table import Table
 from moe_jax.bench.cases import STANDARD_SHAPES, STANDARD_TOKENS, Case, parse_shape
 from moe_jax.bench.floor import floor_microseconds
 from moe_jax.bench.layer import RAGGED_DOT, fused_moe_work, ragged_dot_work
-from moe_jax.bench.options import add_case_options, add_layer_options, chosen_cases
+from moe_jax.bench.options import (
+    add_case_options,
+    add_layer_options,
+    add_schemes_option,
+    chosen_cases,
+)
 from moe_jax.bench.results import OURS, OUT_OF_MEMORY, Measurement, Results, versions
 from moe_jax.bench.trial import Work, compile_all, measure
 
@@ -25,29 +30,33 @@ _CPU_TOKENS = (16, 512)
 def add_options(parser: argparse.ArgumentParser) -> None:
     add_case_options(parser)
     add_layer_options(parser)
+    add_schemes_option(parser)
     add = parser.add_argument
     add("--no-ragged-dot", action="store_true", help="leave out lax.ragged_dot, which is slow")
     add("--json", type=Path, metavar="FILE", help="save the results, as each case finishes")
 
 
 def main(args: argparse.Namespace, console: Console) -> int:
-    device = jax.devices()[0]
+    if args.schemes and args.dtype != "bf16":
+        raise ValueError(f"Give --schemes or --dtype {args.dtype}: quantised cases run in bf16.")
+    device, schemes = jax.devices()[0], args.schemes or [args.dtype]
     if device.platform == "cpu":
-        cases = chosen_cases(args, args.dtype, _CPU_SHAPES, _CPU_TOKENS)
+        cases = chosen_cases(args, schemes, _CPU_SHAPES, _CPU_TOKENS)
     else:
-        cases = chosen_cases(args, args.dtype, STANDARD_SHAPES, STANDARD_TOKENS)
+        cases = chosen_cases(args, schemes, STANDARD_SHAPES, STANDARD_TOKENS)
     works = {(OURS, case): fused_moe_work(case, args.backend) for case in cases}
     if not args.no_ragged_dot:
-        works |= {(RAGGED_DOT, case): ragged_dot_work(case) for case in cases}
+        plain = [case for case in cases if not case.is_quantized]
+        works |= {(RAGGED_DOT, case): ragged_dot_work(case) for case in plain}
 
     results = Results(device.device_kind, versions())
     _measure_all(works, results, args.json)
 
     passes = "forward and backward" if args.backward else "forward"
-    console.print(f"fused_moe on {results.device}: {args.dtype}, {passes}, {args.routing} routing")
-    for shape, group in itertools.groupby(cases, lambda case: case.shape):
-        console.print(f"\n{shape.name}: {shape.sizes}", style="bold")
-        console.print(_table(group, results, with_ragged_dot=not args.no_ragged_dot))
+    console.print(f"fused_moe on {results.device}: {passes}, {args.routing} routing")
+    for (scheme, shape), group in itertools.groupby(cases, lambda case: (case.scheme, case.shape)):
+        console.print(f"\n{shape.name} in {scheme}: {shape.sizes}", style="bold")
+        console.print(_table(list(group), results))
     for (contender, case), found in results.measurements.items():
         if found.failure:
             console.print(f"{contender} failed on {case}: {found.failure}", soft_wrap=True)
@@ -73,7 +82,8 @@ def _measure_all(
             save()
 
 
-def _table(cases: Iterable[Case], results: Results, *, with_ragged_dot: bool) -> Table:
+def _table(cases: Sequence[Case], results: Results) -> Table:
+    with_ragged_dot = (RAGGED_DOT, cases[0]) in results.measurements
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
     headers = ["tokens", "backend", "µs", "TFLOP/s", "of\nfloor", "error", "scratch\nMB"]
     for header in headers + ["ragged_dot\nµs"] * with_ragged_dot:

@@ -16,7 +16,8 @@ from moe_jax.bench.layer import normal
 from moe_jax.bench.options import add_layer_options, positive
 from moe_jax.bench.timing import microseconds
 from moe_jax.bench.trial import relative_error
-from moe_jax.nn import MoEAux
+from moe_jax.nn import MoEAux, QuantizedWeights
+from moe_jax.quant.schemes import SCHEMES
 
 _SMALL_LAYER = (256, 128, 8, 2)  # H, I, E, k
 _LISTED_EXPERTS = 64
@@ -27,11 +28,14 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add("model", nargs="?", help="a checkpoint's folder or Hub id (default: a small random layer)")
     add("--layer", type=int, metavar="N", help="the checkpoint's layer, from 0")
     add("--tokens", type=positive, default=256, help="default: %(default)s")
+    add("--scheme", choices=SCHEMES, help="quantise the layer's experts first")
     add_layer_options(parser)
 
 
 def main(args: argparse.Namespace, console: Console) -> int:
     layer = _layer(args.model, args.layer, jnp.dtype(DTYPES[args.dtype]), args.backend)
+    if args.scheme:
+        layer = layer.quantized(args.scheme)
     x = normal(0, (args.tokens, layer.hidden_size), args.dtype)
     choice = choose_backend(x, layer.experts, backend=args.backend)
 
@@ -39,7 +43,8 @@ def main(args: argparse.Namespace, console: Console) -> int:
     call = jax.jit(lambda state, x: _apply(nnx.merge(graph, state), x)[0])
     aux = nnx.jit(lambda layer, x: _apply(layer, x)[1])(layer, x)
     error = float(relative_error(call(state, x), _reference(layer, x, aux.routing)))
-    tolerance = TOLERANCE[args.dtype]
+    schemes = _schemes(layer)
+    tolerance = max(TOLERANCE[name] for name in (args.dtype, *schemes))
     verdict = "within" if error <= tolerance else "WRONG, beyond"
 
     source = "random weights" if args.model is None else f"{args.model}, layer {args.layer}"
@@ -48,6 +53,7 @@ def main(args: argparse.Namespace, console: Console) -> int:
     )
     rows = {
         "layer": f"{shape.name}: {shape.sizes}",
+        **({"experts": " and ".join(schemes)} if schemes else {}),
         "input": f"{args.tokens} random tokens in {args.dtype}, on {jax.devices()[0].device_kind}",
         "backend": f"{choice.name}: {choice.reason}",
         "error": f"{error:.1e} against the float32 reference (relative L2; {verdict} {tolerance})",
@@ -71,6 +77,12 @@ def _layer(model: str | None, number: int | None, dtype: jnp.dtype, backend: str
     if number is None:
         raise ValueError(f"Say which layer of {model} to run, as in --layer 0.")
     return MoE.from_pretrained(model, layer=number, dtype=dtype, backend=backend)
+
+
+def _schemes(layer: MoE) -> list[str]:
+    """Those of the routed and the shared experts, which may differ."""
+    variables = nnx.state(layer, QuantizedWeights).values()
+    return sorted({variable.get_value().scheme for variable in variables})
 
 
 def _apply(layer: MoE, x: Float[Array, "T H"]) -> tuple[Float[Array, "T H"], MoEAux]:

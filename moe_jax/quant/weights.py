@@ -27,9 +27,11 @@ def quantize_matrices(
             operand, scales = codes.to_scaled_operand(matrix, block, rule.operand)
             return from_codes(operand, scales, None, scheme, block)
         if scheme == "mxfp4":
-            return from_codes(*_to_mxfp4(matrix, block), None, scheme, block)
-        to_integers = _to_offset_integers if zero_points else _to_centred_integers
-        return from_codes(*to_integers(matrix, block, rule.bits, scale_dtype), scheme, block)
+            return from_codes(*_to_mxfp4(matrix, block), scheme, block)
+        arguments = matrix, block, rule.bits, scale_dtype
+        if zero_points:
+            return from_codes(*_to_offset_integers(*arguments), scheme, block)
+        return from_codes(*_to_centred_integers(*arguments), scheme, block)
 
     flat = jax.lax.map(one, matrices.reshape(-1, *matrices.shape[-2:]))
     return jax.tree.map(lambda leaf: leaf.reshape(*matrices.shape[:-2], *leaf.shape[1:]), flat)
@@ -37,10 +39,10 @@ def quantize_matrices(
 
 def _to_mxfp4(
     matrix: Float32[Array, "N K"], block: tuple[int, int]
-) -> tuple[UInt8[Array, "N K"], UInt8[Array, "N G"]]:
+) -> tuple[UInt8[Array, "N K"], UInt8[Array, "N G"], None]:
     exponents = codes.to_e8m0(codes.block_amax(matrix, block) / codes.E2M1_LIMIT)
     scales = spread(codes.from_e8m0(exponents), block, matrix.shape)
-    return codes.to_e2m1(matrix / scales), exponents
+    return codes.to_e2m1(matrix / scales), exponents, None
 
 
 def _to_centred_integers(

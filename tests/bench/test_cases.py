@@ -1,11 +1,14 @@
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 
+from moe_jax import Experts, quantize
 from moe_jax.bench.cases import SHAPES, Case, Shape, parse_shape
 from moe_jax.bench.choices import choices
-from moe_jax.bench.floor import floor_microseconds
+from moe_jax.bench.floor import floor_microseconds, weight_read_microseconds
+from moe_jax.quant.schemes import SCHEMES
 
 H100 = "NVIDIA H100 80GB HBM3"
 GRANITE = Path(__file__).parents[2] / "benchmarks" / "data" / "granite_routing.npz"
@@ -77,6 +80,24 @@ def test_a_large_batchs_floor_is_its_arithmetic(backward, passes):
     floor = floor_microseconds(Case(SHAPES["mixtral"], 8192, backward=backward), H100)
 
     assert floor == pytest.approx(flops / 717e6)
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_the_weights_to_read_are_the_bytes_that_quantize_makes(scheme):
+    shapes = (2, 2, 256, 384), (2, 384, 256)
+    experts = Experts(*(jax.ShapeDtypeStruct(shape, "bfloat16") for shape in shapes))
+    leaves = jax.tree.leaves(jax.eval_shape(lambda experts: quantize(experts, scheme), experts))
+
+    time = weight_read_microseconds(Case(parse_shape("384x256x9x2"), 1, scheme), H100)
+
+    assert time * 3.0e6 == pytest.approx(sum(leaf.size * leaf.dtype.itemsize for leaf in leaves))
+
+
+@pytest.mark.parametrize(("scheme", "rate"), [("fp8_block", 1434e6), ("int4_w4a16", 717e6)])
+def test_only_w8a8_gets_the_8_bit_rate(scheme, rate):
+    floor = floor_microseconds(Case(SHAPES["mixtral"], 8192, scheme), H100)
+
+    assert floor == pytest.approx(2 * (8192 * 2) * 3 * 4096 * 14336 / rate)
 
 
 def test_there_is_no_floor_where_the_ceilings_are_unknown():

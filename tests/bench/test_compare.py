@@ -9,6 +9,7 @@ from benchmarks.contenders import SGLANG
 from benchmarks.report import report
 from benchmarks.turns import Job, Measured, Patience, take_turns
 from moe_jax.bench.cases import SHAPES, Case, Shape
+from moe_jax.bench.options import chosen_cases
 from moe_jax.bench.results import OURS, Measurement, Results
 from tests.bench.faulty_contender import Faulty
 
@@ -60,7 +61,9 @@ def test_a_comparison_saves_what_it_prints(tmp_path, capsys):
         ("", "needs --sglang-wheel"),
         ("--sglang-wheel other.whl", "not a wheel of sglang"),
         ("--backward --peers sglang", "sglang has no backward pass"),
-        ("--scheme int4 --peers torch", "torch has no int4"),
+        ("--schemes int4 --peers torch", "torch takes none of these cases"),
+        ("--schemes fp8_block --shapes gpt-oss-20b --peers sglang", "multiples of 128"),
+        ("--schemes int3", "Unknown scheme 'int3'"),
         ("--peers --routing missing.npz", "Cannot read routing from missing.npz"),
     ],
 )
@@ -92,6 +95,33 @@ def test_stored_times_stand_in_on_their_own_kind_of_card_only():
 
     assert "from another run" in on_h100 and "| mixtral | 2.00 (9218) |" in on_h100
     assert SGLANG not in report(results_of(times))
+
+
+def test_each_scheme_is_held_to_its_own_yardstick():
+    times = {"fp8_block": 400, "int8_block": 500, "int4_w4a16": 131.5, "mxfp4": 300}
+    cases = {scheme: Case(SHAPES["mixtral"], 16, scheme) for scheme in times}
+    found = {(OURS, cases[s]): Measurement(time, 1e-3, 0, "mosaic") for s, time in times.items()}
+    found[SGLANG, cases["fp8_block"]] = Measurement(600, 1e-3)
+
+    text = report(Results("NVIDIA H100 80GB HBM3", {}, found))
+
+    _, fp8, int8, int4, mxfp4 = text.split("moe-jax in ")
+    assert "same run" in fp8 and "| mixtral | 1.50 (600) |" in fp8 and "stored" not in fp8
+    assert "| mixtral | 0.80 (400) |" in int8 and "| target | 1.00 |" in int8
+    assert "marlin" in int4 and "| mixtral | 2.00 (263) |" in int4 and "| target | 0.92 |" in int4
+    assert "read the weights" in mxfp4 and "| target | 0.77 |" in mxfp4
+
+
+def test_sglang_gets_only_the_cases_that_it_has_a_target_for_and_can_do():
+    options = "--out x --sglang-wheel y --schemes bf16,fp8_block,int4,mxfp4 --tokens 16"
+    args = compare._parser().parse_args(options.split())
+    cases = chosen_cases(args, args.schemes, [SHAPES["olmoe"], SHAPES["gpt-oss-20b"]], [])
+
+    entries = compare._entries(args, cases)
+
+    assert len(entries[OURS]) == 8
+    theirs = [(case.scheme, case.shape.name) for case in entries[SGLANG]]
+    assert theirs == [("bf16", "olmoe"), ("bf16", "gpt-oss-20b"), ("fp8_block", "olmoe")]
 
 
 @pytest.mark.parametrize("text", ["", "[]", '{"device": "cpu"}'])

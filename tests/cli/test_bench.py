@@ -23,6 +23,16 @@ def test_bench_prints_and_saves_the_gradients_of_both_contenders(tmp_path, capsy
         assert f"{found.microseconds:.1f}" in row
 
 
+def test_bench_checks_a_quantised_layer_against_the_same_quantisation(tmp_path, capsys):
+    options = ["--schemes", "fp8_block", "--backward", "--json", str(tmp_path / "out.json")]
+
+    assert main([*SMALL, *options]) == 0
+
+    (found,) = Results.load(tmp_path / "out.json").measurements.values()
+    assert 1e-4 < found.error < 3e-2
+    assert "32x16x4x2 in fp8_block" in capsys.readouterr().out
+
+
 def test_a_wrong_answer_gets_no_time_and_fails_the_command(monkeypatch, capsys):
     def wrong(*args, backend):
         return right(*args, backend=backend) * (1 if backend == "reference" else 1.5)
@@ -58,6 +68,7 @@ def test_a_malformed_option_is_named(capsys, options, message):
     ("options", "message"),
     [
         ("--backend cutlass", "'cutlass'"),
+        ("--schemes int4 --dtype fp16", "quantised cases run in bf16"),
         ("--routing skewd", "'uniform', 'skewed'"),
         ("--json no/such/folder.json", "no/such/folder.json"),
     ],

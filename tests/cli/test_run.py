@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from moe_jax.cli import main, run
-from tests.checkpoints.folders import FIXTURES, Checkpoint
+from tests.checkpoints.folders import FIXTURES, QUANTIZED, Checkpoint
 
 
 def rows_of(printed):
@@ -37,6 +37,14 @@ def test_run_takes_a_checkpoints_layer_even_one_that_routes_by_token_id(capsys):
     assert sum(map(int, rows["load"].split())) == 5 * checkpoint.config["num_experts_per_tok"]
 
 
+def test_run_takes_a_quantised_checkpoint(capsys):
+    assert main(["run", str(QUANTIZED / "deepseek_v4"), "--layer", "0", "--tokens", "20"]) == 0
+
+    rows = rows_of(capsys.readouterr().out)
+    assert rows["experts"] == "fp8_block and mxfp4"
+    assert 1e-4 < float(rows["error"].split()[0]) < 3e-2
+
+
 def test_a_wrong_answer_fails_the_command(monkeypatch, capsys):
     monkeypatch.setattr(run, "_reference", lambda layer, x, routing: x.astype("float32"))
     layer = str(Checkpoint.named("mixtral").layer)
@@ -52,6 +60,7 @@ def test_a_wrong_answer_fails_the_command(monkeypatch, capsys):
         (["--backend", "cutlass"], "Unknown backend 'cutlass'"),
         ([FIXTURES / "mixtral"], "Say which layer"),
         ([FIXTURES / "mixtral", "--layer", "99"], "99"),
+        ([QUANTIZED / "awq", "--layer", "0", "--scheme", "mxfp4"], "quantised already"),
         ([FIXTURES, "--layer", "0"], "config.json"),
     ],
 )

@@ -9,7 +9,7 @@ from benchmarks.peers import harness
 from benchmarks.peers.sglang.forward import Alignment, align, forward
 from benchmarks.peers.sglang.precompile import precompile
 from benchmarks.peers.sglang.tilings import Config, candidate_configs
-from benchmarks.peers.sglang.weights import GROUP, Layer, is_supported
+from benchmarks.peers.sglang.weights import Layer
 from benchmarks.peers.sglang.wheel import KERNELS, load
 from moe_jax.bench.cases import Case, Shape
 from moe_jax.bench.results import Measurement, describe
@@ -36,8 +36,6 @@ class SGLang(harness.TorchContender):
             precompile(self.root, cases)
 
     def measure(self, case: Case) -> Measurement:
-        if not is_supported(case):
-            return Measurement(failure=f"the shape is not a multiple of {GROUP}")
         layer = _layer(case.shape, case.scheme, self.device)
         batches = harness.make_batches(case, self.device)
         expected = harness.reference(batches[0], *layer.exact)

@@ -42,7 +42,7 @@ def forward(layer: Layer, config: Config, batch: Batch, alignment: Alignment) ->
     """The launches of SGLang's ``_fused_moe_kernel_sequence``."""
     x, (tokens, top_k) = batch.x, batch.ids.shape
     hidden, routes = x.shape[1], tokens * top_k
-    fp8, fused = layer.scheme == "fp8-block", layer.scheme == "bf16"
+    fp8, fused = layer.scheme == "fp8_block", layer.scheme == "bf16"
     gemm = functools.partial(
         sys.modules[KERNELS].invoke_fused_moe_kernel,
         bias=None,
@@ -56,7 +56,7 @@ def forward(layer: Layer, config: Config, batch: Batch, alignment: Alignment) ->
         use_fp8_w8a8=fp8,
         use_int8_w8a8=False,
         use_int8_w8a16=False,
-        use_int4_w4a16=layer.scheme == "int4",
+        use_int4_w4a16=layer.scheme == "int4_w4a16",
         per_channel_quant=False,
         block_shape=block_shape(layer.scheme),
         filter_expert=False,

@@ -18,7 +18,7 @@ import triton
 from benchmarks.peers.harness import Batch
 from benchmarks.peers.sglang.forward import align, forward
 from benchmarks.peers.sglang.tilings import Config, candidate_configs
-from benchmarks.peers.sglang.weights import Layer, is_supported
+from benchmarks.peers.sglang.weights import Layer
 from benchmarks.peers.sglang.wheel import load
 from moe_jax.bench.cases import Case, Shape
 from moe_jax.bench.results import describe
@@ -65,11 +65,7 @@ def _exit_with_parent() -> None:
 def precompile(root: Path, cases: Sequence[Case]) -> None:
     """Only saves time: whatever fails here is compiled again, and reported, when it is run."""
     began = time.perf_counter()
-    jobs = [
-        (case, config)
-        for case in filter(is_supported, cases)
-        for config in candidate_configs(root, case)
-    ]
+    jobs = [(case, config) for case in cases for config in candidate_configs(root, case)]
     errors: list[BaseException] = []
     spawn = multiprocessing.get_context("spawn")
     try:

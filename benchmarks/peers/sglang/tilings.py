@@ -14,7 +14,7 @@ from benchmarks.peers.sglang.wheel import CONFIG_DIR, TUNING
 from moe_jax.bench.cases import Case
 
 _TUNED_DEVICES = {"H100": "NVIDIA_H100_80GB_HBM3", "H200": "NVIDIA_H200"}
-_CONFIG_DTYPES = {"bf16": None, "fp8-block": "fp8_w8a8", "int4": "int4_w4a16"}
+_CONFIG_DTYPES = {"bf16": None, "fp8_block": "fp8_w8a8", "int4_w4a16": "int4_w4a16"}
 
 
 class Tiling(NamedTuple):
@@ -85,7 +85,7 @@ _SWEEP = {
             Tiling(128, 256, 64, 16, 8, 4, tma=True),
         ),
     ),
-    "fp8-block": (
+    "fp8_block": (
         (
             Tiling(16, 32, 128, 1, 4, 5),
             Tiling(16, 64, 128, 1, 4, 3),
@@ -111,7 +111,7 @@ _SWEEP = {
             Tiling(128, 128, 128, 16, 8, 4, tma=True),
         ),
     ),
-    "int4": (
+    "int4_w4a16": (
         (
             Tiling(16, 16, 128, 1, 2, 3),
             Tiling(16, 32, 64, 1, 2, 4),
@@ -149,9 +149,9 @@ def shipped_config(root: Path, case: Case) -> Config:
     """SGLang's choice: tuned for this Triton version, else for the newest, else its default."""
     shape, dtype = case.shape, _CONFIG_DTYPES[case.scheme]
     block = block_shape(case.scheme)
-    width = shape.intermediate // 2 if case.scheme == "int4" else shape.intermediate
+    width = shape.intermediate // 2 if case.scheme == "int4_w4a16" else shape.intermediate
     suffix = f",dtype={dtype}" if dtype else ""
-    suffix += f",block_shape={block}" if case.scheme == "fp8-block" else ""
+    suffix += f",block_shape={block}" if case.scheme == "fp8_block" else ""
 
     def preference(folder: Path) -> tuple[bool, list[int]]:
         version = folder.name.split("_")[1:]

@@ -7,8 +7,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from moe_jax.bench.cases import Case
-
 GROUP = 128  # Side of an fp8 block, and length of an int4 group.
 FP8_MAX = 448.0
 
@@ -19,13 +17,7 @@ class Weight(NamedTuple):
 
 
 def block_shape(scheme: str) -> list[int] | None:
-    return {"bf16": None, "fp8-block": [GROUP, GROUP], "int4": [0, GROUP]}[scheme]
-
-
-def is_supported(case: Case) -> bool:
-    return (
-        case.scheme == "bf16" or case.shape.hidden % GROUP == case.shape.intermediate % GROUP == 0
-    )
+    return {"bf16": None, "fp8_block": [GROUP, GROUP], "int4_w4a16": [0, GROUP]}[scheme]
 
 
 def quantize(weight: Tensor, scheme: str) -> tuple[Weight, Tensor]:
@@ -33,7 +25,7 @@ def quantize(weight: Tensor, scheme: str) -> tuple[Weight, Tensor]:
     experts, rows, columns = weight.shape
     if scheme == "bf16":
         return Weight(weight, None), weight
-    if scheme == "fp8-block":
+    if scheme == "fp8_block":
         blocks = weight.float().view(experts, rows // GROUP, GROUP, columns // GROUP, GROUP)
         scales = blocks.abs().amax((2, 4), keepdim=True) / FP8_MAX
         codes = (blocks / scales).to(torch.float8_e4m3fn)
