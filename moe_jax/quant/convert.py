@@ -12,6 +12,7 @@ from jaxtyping import Array
 
 from moe_jax.experts import Experts, Matrices, as_dense, check_fit
 from moe_jax.quant.array import QuantizedArray, with_input_scale
+from moe_jax.quant.loop import map_stack
 from moe_jax.quant.schemes import check_extras, scale_block
 from moe_jax.quant.weights import quantize_matrices
 
@@ -67,7 +68,7 @@ def dequantize(experts: Experts, dtype: DTypeLike = jnp.float32) -> Experts:
 
 @functools.partial(jax.jit, static_argnames="dtype")
 def _to_dense(matrices: Matrices, dtype: jnp.dtype) -> Array:
-    return jax.lax.map(lambda expert: as_dense(expert, dtype), matrices)
+    return map_stack(lambda expert: as_dense(expert, dtype), matrices)
 
 
 def _in_stored_form(experts: Experts) -> Experts:

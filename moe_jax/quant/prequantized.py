@@ -9,6 +9,7 @@ from jaxtyping import Array, UInt8
 
 from moe_jax.quant.array import QuantizedArray, from_codes, with_input_scale
 from moe_jax.quant.blocks import grid_shape
+from moe_jax.quant.loop import map_stack
 from moe_jax.quant.schemes import SCHEMES, check_extras, scale_block
 
 _SCALE_DTYPES = (jnp.float32, jnp.bfloat16, jnp.float16)
@@ -85,7 +86,7 @@ def _repack(
             codes = (codes.astype(jnp.int16) + 128).astype(jnp.uint8)
         return from_codes(codes, scales, zero_points, scheme, block)
 
-    return jax.lax.map(one_expert, (data, scales, zero_points))
+    return map_stack(one_expert, (data, scales, zero_points))
 
 
 def _nibbles(pairs: UInt8[Array, "... n"]) -> UInt8[Array, "... 2*n"]:

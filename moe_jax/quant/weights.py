@@ -10,6 +10,7 @@ from jaxtyping import Array, Float, Float32, UInt8
 from moe_jax.quant import codes
 from moe_jax.quant.array import QuantizedArray, from_codes
 from moe_jax.quant.blocks import cut, spread
+from moe_jax.quant.loop import map_stack
 from moe_jax.quant.schemes import SCHEMES
 
 
@@ -33,7 +34,7 @@ def quantize_matrices(
             return from_codes(*_to_offset_integers(*arguments), scheme, block)
         return from_codes(*_to_centred_integers(*arguments), scheme, block)
 
-    flat = jax.lax.map(one, matrices.reshape(-1, *matrices.shape[-2:]))
+    flat = map_stack(one, matrices.reshape(-1, *matrices.shape[-2:]))
     return jax.tree.map(lambda leaf: leaf.reshape(*matrices.shape[:-2], *leaf.shape[1:]), flat)
 
 
