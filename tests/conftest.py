@@ -3,8 +3,8 @@ import os
 import jax
 import pytest
 
-# Several test processes share one GPU.
-os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+# Several test processes share one GPU, so each gives back its memory at once.
+os.environ.setdefault("XLA_PYTHON_CLIENT_ALLOCATOR", "platform")
 jax.config.update("jax_num_cpu_devices", 8)
 
 

@@ -110,8 +110,8 @@ class Steps(Protocol):
         activation: Activation,
         input_weights: Float[Array, "T k"] | None,
         keep_hidden: bool,
-    ) -> tuple[Float[Array, "n I"], Float[Array, "parts n I"] | None]:
-        """The activations and, if kept, h = source·w13ᵀ + b13 before weight and activation."""
+    ) -> tuple[Any, Float[Array, "parts n I"] | None]:
+        """The activations [n, I], in any form that `project` takes, and h = source·w13ᵀ + b13."""
 
     def project(
         self,

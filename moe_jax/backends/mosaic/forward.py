@@ -1,4 +1,4 @@
-"""The two kernels of the forward pass.
+"""The two kernels of the forward pass, for every format of weights.
 
     up:       a[r] = act(x[token of r] · w13[e]ᵀ + b13[e])        e = the expert of row r
     project:  y[r] = a[r] · w2[e]ᵀ + b2[e]
@@ -8,125 +8,151 @@ product reaches global memory only when the backward pass asks for it.
 """
 
 import jax
-import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
 from moe_jax.activation import Activation, Curves, activate
-from moe_jax.backends.mosaic.lanes import Ref, Scalar
+from moe_jax.backends.mosaic import requantize
+from moe_jax.backends.mosaic.lanes import Scalar, div
 from moe_jax.backends.mosaic.pipeline import Job, Refs
 from moe_jax.backends.mosaic.product import (
     Product,
-    Sums,
+    Rows,
+    SumsOf,
     for_each_chunk,
-    row_weights,
+    in_whole_slabs,
+    row_values,
     run_product,
     spread,
-    sum_products,
 )
 from moe_jax.backends.mosaic.smem import SLAB
-from moe_jax.backends.mosaic.staging import Piece, staging_buffers, store_rows
+from moe_jax.backends.mosaic.staging import Piece, columns_of, staged_chunk, store_rows
+from moe_jax.quant.schemes import BLOCK_SIDE
 
 # The hardware has tanh as one instruction, where exp and a division are two.
 FAST_CURVES = Curves(sigmoid=lambda z: 0.5 * lax.tanh(0.5 * z) + 0.5)
 
+Bias = Float[Array, "E parts N"] | None
+
 
 def up(
-    product: Product,
-    bias: Float[Array, "E parts I"] | None,
-    activation: Activation,
-    keep_hidden: bool,
-) -> tuple[Float[Array, "n I"], Float[Array, "parts n I"] | None]:
-    tiles, parts = product.tiles, product.parts
-    results = tiles.slabs // parts  # Slabs of activations for each consumer.
+    product: Product, bias: Bias, activation: Activation, keep_hidden: bool
+) -> tuple[Rows, Float[Array, "parts n I"] | None]:
+    tiles, parts, dtype = product.tiles, product.parts, product.dtype
 
     def compute(refs: Refs, job: Job, box: Scalar, slot: Scalar) -> Scalar:
-        biases = _load_biases(product, refs, job)
-        sums, slot = sum_products(product, refs, job, slot)
+        sums_of, slot = _affine(product, refs, job, box, slot)
 
-        def finish(turn: int, sums: Sums) -> None:
-            hidden, pieces = _add_biases(sums, biases), []
-            for slab in range(results):
-                h, features = hidden[slab::results], pl.ds(product.feature(refs, job, slab), SLAB)
-                if keep_hidden:
-                    pieces += [_piece(h[p], refs.hidden_gmem.at[p], features) for p in range(parts)]
-                if product.slot_weights is not None:
-                    h = [part * row_weights(refs, tiles, box, turn) for part in h]
-                pieces.append(_piece(activate(activation, h, FAST_CURVES), refs.out_gmem, features))
+        def finish(turn: int) -> None:
+            hidden, pieces = sums_of(turn), []
+            for slab, a in enumerate(_activations(product, activation, refs, box, turn, hidden)):
+                features = pl.ds(product.feature(refs, job, slab), SLAB)
+                pieces.append(Piece(a, columns_of(refs.out_gmem, features)))
+            for slab, h in enumerate(hidden if keep_hidden else []):
+                features = pl.ds(product.feature(refs, job, slab), SLAB)
+                pieces.append(Piece(h, columns_of(refs.hidden_gmem.at[product.part(slab)], features)))
             store_rows(refs, job, turn, pieces)
 
-        for_each_chunk(tiles, job, sums, finish)
+        for_each_chunk(tiles, job, finish)
         return slot
 
-    assert product.row_slots is not None
-    shape, dtype = (len(product.row_slots), product.matrices.shape[2]), product.source.dtype
+    shape = (_row_count(product), product.shape[2])
     arrays = run_product(
         "up",
         product,
         compute,
-        inputs={"bias": _in_whole_slabs(bias)},
+        inputs=_bias_input(bias),
         outputs={
             "out": jax.ShapeDtypeStruct(shape, dtype),
             "hidden": jax.ShapeDtypeStruct((parts, *shape), dtype) if keep_hidden else None,
         },
-        scratch=staging_buffers(tiles, results + tiles.slabs * keep_hidden, dtype),
+        staged=staged_chunk(tiles, tiles.slabs // parts + tiles.slabs * keep_hidden, dtype),
     )
-    return arrays["out"], arrays["hidden"]
+    return Rows(arrays["out"]), arrays["hidden"]
 
 
-def project(product: Product, bias: Float[Array, "E 1 N"] | None) -> Float[Array, "n N"]:
+def up_in_blocks(product: Product, bias: Bias, activation: Activation, width: int) -> Rows:
+    """`up`, with the activations quantised like its rows and padded to `width` columns."""
+    tiles, code_dtype = product.tiles, product.rows.source.dtype
+    assert tiles.consumers == requantize.CONSUMERS
+
     def compute(refs: Refs, job: Job, box: Scalar, slot: Scalar) -> Scalar:
-        biases = _load_biases(product, refs, job)
-        sums, slot = sum_products(product, refs, job, slot)
+        sums_of, slot = _affine(product, refs, job, box, slot)
 
-        def finish(turn: int, sums: Sums) -> None:
-            pieces = [
-                _piece(values, refs.out_gmem, pl.ds(product.feature(refs, job, slab), SLAB))
-                for slab, values in enumerate(_add_biases(sums, biases))
-            ]
-            store_rows(refs, job, turn, pieces)
+        def finish(turn: int) -> None:
+            results = _activations(product, activation, refs, box, turn, sums_of(turn))
+            for slab, a in enumerate(results):
+                block = div(product.feature(refs, job, slab), BLOCK_SIDE)
+                requantize.store_block(refs, job, turn, a, block)
 
-        for_each_chunk(product.tiles, job, sums, finish)
+        for_each_chunk(tiles, job, finish)
         return slot
 
-    shape, dtype = (len(product.source), product.matrices.shape[2]), product.source.dtype
+    arrays = run_product(
+        "up_in_blocks",
+        product,
+        compute,
+        inputs=_bias_input(bias),
+        outputs=requantize.outputs(_row_count(product), width, code_dtype),
+        staged=requantize.staged_codes(tiles, code_dtype),
+        scratch=requantize.scratch(tiles, product.dtype),
+    )
+    return Rows(arrays["out"], scales=arrays["out_scales"])
+
+
+def project(product: Product, bias: Bias) -> Float[Array, "n parts*N"]:
+    def compute(refs: Refs, job: Job, box: Scalar, slot: Scalar) -> Scalar:
+        sums_of, slot = _affine(product, refs, job, box, slot)
+
+        def piece(slab: int, values: Array) -> Piece:
+            features = pl.ds(product.feature(refs, job, slab), SLAB)
+            return Piece(values, columns_of(refs.out_gmem, product.part(slab), features))
+
+        def finish(turn: int) -> None:
+            store_rows(refs, job, turn, [piece(*slab) for slab in enumerate(sums_of(turn))])
+
+        for_each_chunk(product.tiles, job, finish)
+        return slot
+
+    shape = (_row_count(product), *product.shape[1:3])
     return run_product(
         "project",
         product,
         compute,
-        inputs={"bias": _in_whole_slabs(bias)},
-        outputs={"out": jax.ShapeDtypeStruct(shape, dtype)},
-        scratch=staging_buffers(product.tiles, product.tiles.slabs, dtype),
-    )["out"]
+        inputs=_bias_input(bias),
+        outputs={"out": jax.ShapeDtypeStruct(shape, product.dtype)},
+        staged=staged_chunk(product.tiles, product.tiles.slabs, product.dtype),
+    )["out"].reshape(shape[0], -1)
 
 
-def _piece(values: Array, out_gmem: Ref, features: pl.Slice) -> Piece:
-    return Piece(values, lambda rows: out_gmem.at[rows, features])
-
-
-def _in_whole_slabs(bias: Float[Array, "E parts N"] | None) -> Array | None:
-    """Biases are read by plain loads, which unlike TMA do not stop at the edge."""
-    return None if bias is None else jnp.pad(bias, ((0, 0), (0, 0), (0, -bias.shape[2] % SLAB)))
-
-
-def _load_biases(product: Product, refs: Refs, job: Job) -> list[Float[Array, " 64"]] | None:
-    """Each slab's biases, asked for before the products so that they are there after them."""
+def _affine(product: Product, refs: Refs, job: Job, box: Scalar, slot: Scalar) -> tuple[SumsOf, Scalar]:
     if refs.bias_gmem is None:
-        return None
+        return product.multiply(refs, job, box, slot)
+    biases = product.load_by_feature(refs, job, refs.bias_gmem)
+    sums_of, slot = product.multiply(refs, job, box, slot)
 
-    def one_slab(slab: int) -> Array:
-        part = slab * product.parts // product.tiles.slabs
-        first = jnp.minimum(product.feature(refs, job, slab), refs.bias_gmem.shape[2] - SLAB)
-        window = refs.bias_gmem.at[job.expert, part, pl.ds(first, SLAB)]
-        return plgpu.load(window, layout=plgpu.Layout.WGMMA.reduce(1), optimized=False)
+    def biased(turn: int) -> list[Array]:
+        pairs = zip(sums_of(turn), biases, strict=True)
+        return [total + spread(bias, total.shape, 0) for total, bias in pairs]
 
-    return [one_slab(slab) for slab in range(product.tiles.slabs)]
+    return biased, slot
 
 
-def _add_biases(sums: Sums, biases: list[Array] | None) -> Sums:
-    if biases is None:
-        return sums
-    pairs = zip(sums, biases, strict=True)
-    return [total + spread(bias.astype(jnp.float32), total.shape, 0) for total, bias in pairs]
+def _activations(
+    product: Product, activation: Activation, refs: Refs, box: Scalar, turn: int, hidden: list[Array]
+) -> list[Float[Array, "64 chunk"]]:
+    if product.rows.slot_weights is not None:
+        weights = row_values(refs.weights_smem, product.tiles, box, turn)
+        hidden = [h * weights for h in hidden]
+    count = len(hidden) // product.parts
+    return [activate(activation, hidden[slab::count], FAST_CURVES) for slab in range(count)]
+
+
+def _bias_input(bias: Bias) -> dict[str, Array | None]:
+    return {"bias": None if bias is None else in_whole_slabs(bias)}
+
+
+def _row_count(product: Product) -> int:
+    rows = product.rows
+    return len(rows.source if rows.row_slots is None else rows.row_slots)

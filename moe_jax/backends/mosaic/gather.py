@@ -15,18 +15,19 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from moe_jax import compat
 from moe_jax.backends.mosaic import lanes
 from moe_jax.backends.mosaic.lanes import Ref, Scalar, div, rem
-from moe_jax.backends.mosaic.smem import SLAB
+from moe_jax.backends.mosaic.smem import LINE, line_width
 
 _PASS = 16  # rows
 _PIECE = 16  # bytes
-_LINE = 128  # bytes
 _NO_ROW = -1
 
 RowOf = Callable[[Scalar], Scalar]
 
 
-def by_slot(row_slots_gmem: Ref, source_gmem: Ref) -> RowOf:
-    """Finds a sorted row in a source that has one row for each token, or one for each slot."""
+def source_row(row_slots_gmem: Ref | None, source_gmem: Ref) -> RowOf:
+    """Finds a sorted row in a source that has a row for each token or slot, or is sorted too."""
+    if row_slots_gmem is None:
+        return lambda row: row
     slots_per_row = row_slots_gmem.shape[0] // source_gmem.shape[0]
     return lambda row: div(row_slots_gmem[row], slots_per_row)
 
@@ -52,11 +53,12 @@ def copy_rows(
         buffer[slot, pl.ds(top, len(rows))] = tile
         return
 
-    slabs, source_bytes = width // SLAB, 2 * source_gmem.shape[1]
+    itemsize = buffer.dtype.itemsize
+    slabs, source_bytes = width // line_width(buffer.dtype), itemsize * source_gmem.shape[1]
     piece, line, band = rem(_lane(), 8), rem(div(_lane(), 8), 8), div(_lane(), 64)
     # Tiles of 8 lines follow each other along a row of slabs. The swizzle permutes each line.
-    target = lanes.shared_address(buffer.ref) + ((slot * height + top) * slabs) * _LINE
-    target += (band * 8 * slabs + line) * _LINE + (piece ^ line) * _PIECE
+    target = lanes.shared_address(buffer.ref) + ((slot * height + top) * slabs) * LINE
+    target += (band * 8 * slabs + line) * LINE + (piece ^ line) * _PIECE
     copy = f"""{{
         .reg .pred skip;
         .reg .u64 from;
@@ -68,10 +70,37 @@ def copy_rows(
         cp.async.cg.shared.global.L2::256B [$0], [from], {_PIECE}, skip;
     }}"""
     for slab in range(slabs):
-        byte = 2 * column + slab * _LINE + piece * _PIECE
+        byte = itemsize * column + slab * LINE + piece * _PIECE
         for index, row in enumerate(rows):
-            offset = (index * _PASS * slabs + slab * 8) * _LINE
-            lanes.ptx(copy, target + offset, row, byte, source=source_gmem)
+            offset = (index * _PASS * slabs + slab * 8) * LINE
+            lanes.ptx(copy, target + offset, row, byte, address_of=source_gmem)
+
+
+def find_words(index_of: Callable[[Scalar], Scalar], count: int) -> list[Scalar]:
+    """Where this lane's word of `count` lies, for `copy_words`."""
+    if compat.interpreting():
+        return [index_of(jnp.int32(word)) for word in range(count)]
+    return [index_of(jnp.minimum(_lane(), count - 1))]
+
+
+def copy_words(
+    source_gmem: Ref, words: list[Scalar], offset: Scalar, buffer: Ref, slot: Scalar
+) -> None:
+    """Start filling `buffer[slot]` with 4-byte `words` of the source, each `offset` further on."""
+    if compat.interpreting():
+        buffer[slot] = source_gmem[...].ravel()[jnp.stack(words) + offset]
+        return
+    count = buffer.shape[1]
+    copy = f"""{{
+        .reg .pred mine;
+        .reg .u64 from;
+        setp.lt.s32 mine, $2, {count};
+        cvta.to.global.u64 from, $3;
+        mad.wide.u32 from, $1, 4, from;
+        @mine cp.async.ca.shared.global [$0], [from], 4;
+    }}"""
+    target = lanes.shared_address(buffer) + 4 * (slot * count + _lane())
+    lanes.ptx(copy, target, words[0] + offset, _lane(), address_of=source_gmem)
 
 
 def arrive_when_copied(barriers: Ref, slot: Scalar) -> None:

@@ -14,7 +14,6 @@ sums are added afterwards, so that no atomics are needed.
 import functools
 import operator
 from collections.abc import Iterable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -28,17 +27,12 @@ from moe_jax.backends.mosaic import lanes
 from moe_jax.backends.mosaic.forward import FAST_CURVES
 from moe_jax.backends.mosaic.lanes import Ref, Scalar, ceil_div, rem
 from moe_jax.backends.mosaic.pipeline import Job, Refs, feed, slab_index
-from moe_jax.backends.mosaic.product import (
-    Product,
-    Sums,
-    for_each_chunk,
-    row_weights,
-    run_product,
-    sum_products,
-)
-from moe_jax.backends.mosaic.smem import SLAB, by_rows
-from moe_jax.backends.mosaic.staging import Piece, staging_buffers, store_rows
+from moe_jax.backends.mosaic.product import Product, for_each_chunk, row_values, run_product
+from moe_jax.backends.mosaic.smem import SLAB, Buffer, by_rows
+from moe_jax.backends.mosaic.staging import Piece, columns_of, staged_chunk, store_rows
 from moe_jax.compat import allow_autodiff_in_kernels, interpreting
+
+TALLEST = 128  # The epilogue needs the registers that a taller tile would take.
 
 
 @jax.custom_jvp
@@ -60,28 +54,28 @@ def hidden_gradient(
     assert parts * tiles.chunk <= SLAB, "A chunk of h must fit where a slab of weights goes."
 
     def compute(refs: Refs, job: Job, box: Scalar, slot: Scalar) -> Scalar:
-        sums, slot = sum_products(product, refs, job, slot)
+        sums_of, slot = product.multiply(refs, job, box, slot)
 
-        def finish(turn: int, sums: Sums) -> None:
-            stage = rem(slot + turn, tiles.stages)
+        def finish(turn: int) -> None:
+            stage = rem(slot + turn, refs.ring.size)
             refs.ring.await_full(stage)
-            weights, pieces, shares = row_weights(refs, tiles, box, turn), [], []
-            for slab, da in enumerate(sums):
+            weights, pieces, shares = row_values(refs.weights_smem, tiles, box, turn), [], []
+            for slab, da in enumerate(sums_of(turn)):
                 h = _read_hidden(product, refs, stage, slab)
                 dh, share, scaled = _differentiate(options, h, weights, da)
                 features = pl.ds(product.feature(refs, job, slab), SLAB)
-                pieces += [Piece(dh[p], _window(refs.dh_gmem, p, features)) for p in range(parts)]
+                pieces += [Piece(dh[p], columns_of(refs.dh_gmem, p, features)) for p in range(parts)]
                 if keep_scaled:
-                    pieces.append(Piece(scaled, _window(refs.scaled_gmem, features)))
+                    pieces.append(Piece(scaled, columns_of(refs.scaled_gmem, features)))
                 shares.append(share)
             chunk = pl.ds(turn * tiles.chunk, tiles.chunk)
             lanes.store_warp_sums(_total(shares), refs.shares_smem.at[refs.consumer, :, chunk])
             store_rows(refs, job, turn, pieces)
             refs.ring.release(stage)
 
-        for_each_chunk(tiles, job, sums, finish)
+        for_each_chunk(tiles, job, finish)
         _store_shares(product, refs, job)
-        return rem(slot + ceil_div(job.rows, tiles.chunk), tiles.stages)
+        return rem(slot + ceil_div(job.rows, tiles.chunk), refs.ring.size)
 
     dtype, partial_sums = hidden.dtype, product.columns * tiles.consumers
     arrays = run_product(
@@ -95,10 +89,8 @@ def hidden_gradient(
             "shares": jax.ShapeDtypeStruct((partial_sums, rows), jnp.float32),
             "scaled": jax.ShapeDtypeStruct((rows, inner), dtype) if keep_scaled else None,
         },
-        scratch={
-            **staging_buffers(tiles, tiles.slabs * (parts + keep_scaled), dtype),
-            "shares_smem": plgpu.SMEM((tiles.consumers, lanes.WARPS, tiles.height), jnp.float32),
-        },
+        staged=staged_chunk(tiles, tiles.slabs * (parts + keep_scaled), dtype),
+        scratch={"shares_smem": Buffer((tiles.consumers, lanes.WARPS, tiles.height), jnp.float32)},
     )
     return HiddenGradient(arrays["dh"].reshape(rows, -1), arrays["shares"].sum(0), arrays["scaled"])
 
@@ -120,10 +112,6 @@ def _differentiate(
 
 def _total(terms: Iterable[Array]) -> Array:
     return functools.reduce(operator.add, terms)
-
-
-def _window(out_gmem: Ref, *rest: Any) -> Any:
-    return lambda rows: out_gmem.at[(rows, *rest)]
 
 
 def _load_hidden(product: Product, refs: Refs, job: Job, slot: Scalar) -> Scalar:

@@ -9,9 +9,9 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-import jax
 import jax.experimental.mosaic.gpu as mgpu
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.mosaic.gpu import utils
@@ -29,35 +29,45 @@ WARPS = WARPGROUP // WARP
 Ref = Any  # A Pallas reference to global or shared memory, or to barriers.
 Scalar = Int[Array, ""]
 
-_SCALAR = plgpu.Layout.WG_SPLAT(())
+SCALAR = plgpu.Layout.WG_SPLAT(())
+_INTEGER = plgpu.ShapeDtypeStruct((), jnp.int32, layout=SCALAR)
 
 
-def ptx(text: str, *operands: Scalar | int, source: Ref = None) -> None:
-    """Run `text` on int32 operands $0, $1, ..., the last being `source`'s address if given."""
+def ptx(
+    text: str, *operands: Scalar | int, address_of: Ref = None, results: int = 0, writes: bool = False
+) -> list[Scalar]:
+    """Run `text`, in its place in the program. Its $0, $1, ... are the int32 results, the int32
+    operands, and last the address of a global array, which it `writes` or only reads.
+    """
 
-    def emit(_: Any, scalars: list[Any], refs: list[Any]) -> None:
-        addresses = [_address(ref, 64) for ref in refs]
-        utils.inline_ptx(text, *_registers(scalars), *addresses, convergent=True)
+    def emit(_: Any, scalars: list[Any], refs: list[Any]) -> list[Any]:
+        inputs = *_registers(scalars), *(_address(ref, 64) for ref in refs)
+        types = [ir.IntegerType.get_signless(32)] * results or None
+        flags = {"has_side_effects": True, "convergent": True}
+        return list(map(_scalar, utils.inline_ptx(text, *inputs, result_types=types, **flags) or ()))
 
-    refs = [] if source is None else [source]
-    types = [_SCALAR] * len(operands), [read_only_ref_type()] * len(refs)
-    plgpu.inline_mgpu(arg_types=types)(emit)([jnp.int32(value) for value in operands], refs)
+    refs = [] if address_of is None else [address_of]
+    ref_type = plgpu.RefType() if writes else read_only_ref_type()
+    arg_types = [SCALAR] * len(operands), [ref_type] * len(refs)
+    run = plgpu.inline_mgpu(arg_types=arg_types, return_type=[_INTEGER] * results)(emit)
+    return run([jnp.int32(operand) for operand in operands], refs)
 
 
-def ptx_value(text: str, *operands: Scalar | int, collective: bool = False) -> Scalar:
-    """The int32 $0 that `text` computes from $1, $2, ..., with its warp if `collective`."""
+def ptx_value(text: str, *operands: Scalar | int) -> Scalar:
+    """The int32 $0 that `text` computes from $1, $2, ..., with no other effect."""
 
     def emit(_: Any, *scalars: Any) -> Any:
         i32 = ir.IntegerType.get_signless(32)
-        flags = {"has_side_effects": collective, "convergent": collective}
-        return _scalar(utils.inline_ptx(text, *_registers(scalars), result_types=i32, **flags))
+        return _scalar(utils.inline_ptx(text, *_registers(scalars), result_types=i32))
 
-    return _returning_scalar(emit, [_SCALAR] * len(operands))(*map(jnp.int32, operands))
+    run = plgpu.inline_mgpu(arg_types=[SCALAR] * len(operands), return_type=_INTEGER)(emit)
+    return run(*map(jnp.int32, operands))
 
 
 def shared_address(ref: Ref) -> Scalar:
     """The byte at which a whole, untransformed buffer starts in shared memory."""
-    return _returning_scalar(lambda _, ref: _scalar(_address(ref, 32)), [plgpu.RefType()])(ref)
+    find = plgpu.inline_mgpu(arg_types=[plgpu.RefType()], return_type=_INTEGER)
+    return find(lambda _, ref: _scalar(_address(ref, 32)))(ref)
 
 
 def thread_index() -> Scalar:
@@ -94,9 +104,18 @@ def store_warp_sums(values: Float[Array, "64 n"], out_smem: Ref) -> None:
                 total = arith.addf(total, utils.shfl_bfly(total, distance))
             vector.store(total, out, [warp, arith.addi(column, mgpu.c(8 * eighth, column.type))])
 
-    store = plgpu.inline_mgpu(arg_types=(plgpu.Layout.WGMMA, plgpu.RefType(), _SCALAR, _SCALAR))
+    store = plgpu.inline_mgpu(arg_types=(plgpu.Layout.WGMMA, plgpu.RefType(), SCALAR, SCALAR))
     thread = thread_index()
     store(emit)(values, out_smem, rem(div(thread, WARP), WARPS), 2 * rem(thread, 4))
+
+
+def as_accumulator(pairs: np.ndarray, dtype: Any) -> Any:
+    """Inside `inline_mgpu`: the [64, n] array of a lane's registers, by column and then by row."""
+    shape = mgpu.WGMMA_LAYOUT.registers_shape((64, 4 * pairs.size))
+    signed = utils.is_signed(dtype)
+    return mgpu.FragmentedArray(
+        _registers=pairs.reshape(shape), _layout=mgpu.WGMMA_LAYOUT, _is_signed=signed
+    )
 
 
 def strided_loop(
@@ -111,10 +130,21 @@ def strided_loop(
     lax.while_loop(lambda index: index < stop, step, start)
 
 
+def sync_block() -> None:
+    ptx("barrier.sync 0;")
+
+
 def sync_warpgroup() -> None:
     """Let every lane see what the others have written to shared memory."""
     if not interpreting():
         plgpu.inline_mgpu()(lambda _: mgpu.warpgroup_barrier())()
+
+
+def end_basic_block(not_negative: Scalar) -> None:
+    """Keep ptxas from reordering instructions across this point, with a loop that never runs."""
+    if not interpreting():
+        loop = "again: setp.lt.s32 p, $0, 0; @p nanosleep.u32 1; @p bra.uni again;"
+        ptx(f"{{ .reg .pred p; {loop} }}", not_negative)
 
 
 def div(a: Scalar, b: Scalar | int) -> Scalar:
@@ -128,11 +158,6 @@ def rem(a: Scalar, b: Scalar | int) -> Scalar:
 
 def ceil_div(a: Scalar, b: Scalar | int) -> Scalar:
     return div(a + b - 1, b)
-
-
-def _returning_scalar(emit: Callable[..., Any], types: list[Any]) -> Callable[..., jax.Array]:
-    result = plgpu.ShapeDtypeStruct((), jnp.int32, layout=_SCALAR)
-    return plgpu.inline_mgpu(arg_types=types, return_type=result)(emit)
 
 
 def _registers(scalars: Any) -> list[ir.Value]:

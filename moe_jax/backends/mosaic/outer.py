@@ -10,6 +10,8 @@ Here the rows past a group's end do enter the sums, and zero times NaN is NaN. S
 partial step copies both operands row by row and fills both with zeros.
 """
 
+from collections.abc import Callable, Sequence
+
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -19,9 +21,9 @@ from jaxtyping import Array, Float, Int
 
 from moe_jax.backends.mosaic import gather
 from moe_jax.backends.mosaic.lanes import Ref, Scalar, ceil_div, div, rem
-from moe_jax.backends.mosaic.pipeline import Job, Program, Refs, multiply, run_pipeline, slab_index
-from moe_jax.backends.mosaic.smem import SLAB, by_rows
-from moe_jax.backends.mosaic.staging import stage, staging_buffers
+from moe_jax.backends.mosaic.pipeline import Job, Memory, Program, Refs, multiply, run_pipeline, slab_index
+from moe_jax.backends.mosaic.smem import SLAB, Buffer, by_rows, lines
+from moe_jax.backends.mosaic.staging import stage, staged_chunk
 from moe_jax.backends.mosaic.tiles import Tiles
 
 _BAND = 8  # Jobs that run together take this many tiles along N and many along H, to hit L2.
@@ -55,18 +57,18 @@ def outer(
         compute=lambda refs, job, _, slot: _compute(refs, tiles, job, corner(job), slot, transpose),
     )
     shape = (experts, *(sides[::-1] if transpose else sides))
-    return run_pipeline(
-        "outer",
-        program,
-        tiles,
-        most_jobs=experts * per_expert,
-        arrivals=1 + tiles.features // SLAB,
-        b_shape=(SLAB, tiles.height),
-        dtype=rows.dtype,
+    memory = Memory(
         inputs={"rows": rows, "source": source, "row_slots": row_slots, "bounds": bounds},
         outputs={"out": jax.ShapeDtypeStruct(shape, rows.dtype)},
-        scratch=staging_buffers(tiles, tiles.slabs, rows.dtype),
-    )["out"]
+        stage={
+            "a_smem": lines(tiles.features, rows.dtype),
+            "b_smem": Buffer((SLAB, tiles.height), rows.dtype, swizzled=True),
+        },
+        arrivals=1 + tiles.features // SLAB,
+        staged=staged_chunk(tiles, tiles.slabs, rows.dtype),
+        scratch={},
+    )
+    return run_pipeline("outer", program, memory, tiles, experts * per_expert)["out"]
 
 
 def _in_bands(number: Scalar, grid: tuple[int, int]) -> Scalar:
@@ -77,9 +79,7 @@ def _in_bands(number: Scalar, grid: tuple[int, int]) -> Scalar:
 
 
 def _load(refs: Refs, tiles: Tiles, job: Job, corner: tuple[Scalar, Scalar], slot: Scalar) -> Scalar:
-    row_of = _same_row
-    if refs.row_slots_gmem is not None:
-        row_of = gather.by_slot(refs.row_slots_gmem, refs.source_gmem)
+    row_of = gather.source_row(refs.row_slots_gmem, refs.source_gmem)
 
     def one_step(step: Scalar, slot: Scalar) -> Scalar:
         first, left = job.first_row + step * SLAB, job.rows - step * SLAB
@@ -96,7 +96,7 @@ def _load(refs: Refs, tiles: Tiles, job: Job, corner: tuple[Scalar, Scalar], slo
 
         @pl.when(left < SLAB)
         def _partial() -> None:
-            own = gather.find_rows(_same_row, first, left, SLAB)
+            own = gather.find_rows(lambda row: row, first, left, SLAB)
             for offset in offsets:
                 gather.copy_rows(refs.rows_gmem, own, corner[0] + offset, refs.a_smem, slot, offset)
                 plgpu.barrier_arrive(barrier)  # In place of TMA's arrival.
@@ -108,18 +108,19 @@ def _load(refs: Refs, tiles: Tiles, job: Job, corner: tuple[Scalar, Scalar], slo
     return lax.fori_loop(0, ceil_div(job.rows, SLAB), one_step, slot)
 
 
-def _same_row(row: Scalar) -> Scalar:
-    return row
-
-
 def _compute(
     refs: Refs, tiles: Tiles, job: Job, corner: tuple[Scalar, Scalar], slot: Scalar, transpose: bool
 ) -> Scalar:
-    def operands(slab: Ref, source: Ref, height: int) -> tuple[Ref, Ref]:
-        return slab.transpose((1, 0)), source
+    def issue(sums: Sequence[Ref], slot: Scalar, release: Callable[[], None]) -> None:
+        gather.show_to_tensor_cores()
+        for slab, total in enumerate(sums):
+            rows = refs.a_smem.at[slot, pl.ds(slab_index(refs, tiles, slab) * SLAB, SLAB)]
+            plgpu.wgmma(total, rows.transpose((1, 0)), refs.b_smem.at[slot])
+        plgpu.wgmma_wait(len(sums))
+        release()
 
-    steps = ceil_div(job.rows, SLAB)
-    sums, slot = multiply(refs, tiles, steps, slot, operands, gathered=True, heights=[tiles.height])
+    accumulators = [plgpu.ACC((SLAB, tiles.height), jnp.float32)] * tiles.slabs
+    sums, slot = multiply(refs, ceil_div(job.rows, SLAB), slot, issue, accumulators)
     for turn, offset in enumerate(range(0, tiles.height, SLAB)):
         values = [total[:, offset : offset + SLAB] for total in sums]
         for slab, buffer in enumerate(stage(refs, turn, values, transpose=transpose)):

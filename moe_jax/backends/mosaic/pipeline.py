@@ -3,10 +3,9 @@
 One block stays on each multiprocessor and takes every `blocks`-th job. Its last warpgroup, the
 producer, works out where each job lies, posts that in a mailbox, and feeds a ring of stages.
 The others, the consumers, multiply the stages and finish the job while the producer is already
-loading the next. A stage holds slabs of the wgmma's A operand and one tile of its B operand.
+loading the next.
 """
 
-import functools
 from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -16,15 +15,18 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jaxtyping import Array, Float
+from jaxtyping import Array
 
-from moe_jax.backends.mosaic import gather
 from moe_jax.backends.mosaic.lanes import Ref, Scalar, ceil_div, rem
 from moe_jax.backends.mosaic.launch import launch
-from moe_jax.backends.mosaic.smem import SLAB, tile_buffer
+from moe_jax.backends.mosaic.smem import Buffer
 from moe_jax.backends.mosaic.tiles import Tiles
 
 MAILBOXES = 3
+
+_KIB = 1024
+_SHARED_BYTES = 226 * _KIB  # A Hopper block has 227 KiB, and the barriers need a little.
+_MOST_STAGES = 12
 
 Refs = SimpleNamespace  # A kernel's refs by name: `*_gmem` for arrays and `*_smem` for scratch.
 
@@ -70,6 +72,7 @@ class Program(NamedTuple):
         load: the producer's work on a job.
         compute: a consumer's work on a job, given the job's mailbox too.
         annotate: the producer's chance to put more with the job in its mailbox.
+        prepare: a consumer's work before its first job.
     """
 
     count: Callable[[Refs], Scalar]
@@ -77,22 +80,31 @@ class Program(NamedTuple):
     load: Callable[[Refs, Job, Scalar], Scalar]
     compute: Callable[[Refs, Job, Scalar, Scalar], Scalar]
     annotate: Callable[[Refs, Job, Scalar], None] = lambda refs, job, box: None
+    prepare: Callable[[Refs], None] = lambda refs: None
+
+
+class Memory(NamedTuple):
+    """A kernel's arrays and shared memory, by the names they have in its refs.
+
+    Attributes:
+        stage: the buffers of one stage of the ring. There are as many stages as fit.
+        arrivals: how often the producer arrives on a stage's barrier to fill it.
+        staged: one consumer's buffer for a chunk on its way out, which becomes `out_smem`.
+        scratch: any other buffers and barriers.
+    """
+
+    inputs: dict[str, Array | None]
+    outputs: dict[str, jax.ShapeDtypeStruct | None]
+    stage: dict[str, Buffer]
+    arrivals: int
+    staged: Buffer
+    scratch: dict[str, Any]
 
 
 def run_pipeline(
-    name: str,
-    program: Program,
-    tiles: Tiles,
-    *,
-    most_jobs: int,
-    arrivals: int,
-    b_shape: tuple[int, int],
-    dtype: jnp.dtype,
-    inputs: dict[str, Array | None],
-    outputs: dict[str, jax.ShapeDtypeStruct | None],
-    scratch: dict[str, Any],
+    name: str, program: Program, memory: Memory, tiles: Tiles, most_jobs: int
 ) -> dict[str, Any]:
-    """Launch `program`, whose producer arrives `arrivals` times to fill a stage."""
+    """Launch `program`, and give its outputs by name."""
     blocks = min(tiles.blocks, most_jobs)
 
     def kernel(refs: Refs) -> None:
@@ -111,19 +123,8 @@ def run_pipeline(
             _share_registers(tiles, 232, "increase")
             _consume(refs, program, my_jobs)
 
-    def ring(size: int, arrivals: int) -> list[Any]:
-        counts = (arrivals, tiles.consumers)
-        return [plgpu.Barrier(num_arrivals=count, num_barriers=size) for count in counts]
-
-    scratch = {
-        "a_smem": tile_buffer((tiles.stages, tiles.features, SLAB), dtype),
-        "b_smem": tile_buffer((tiles.stages, *b_shape), dtype),
-        "jobs_smem": plgpu.SMEM((MAILBOXES, len(Job._fields)), jnp.int32),
-        "ring": ring(tiles.stages, arrivals),
-        "mail": ring(MAILBOXES, 1),
-        **scratch,
-    }
-    return launch(name, kernel, blocks, tiles.consumers + 1, inputs, outputs, scratch)
+    scratch = _lay_out(memory, tiles)
+    return launch(name, kernel, blocks, tiles.consumers + 1, memory.inputs, memory.outputs, scratch)
 
 
 def feed(
@@ -146,51 +147,57 @@ def slab_index(refs: Refs, tiles: Tiles, slab: int) -> Scalar:
 
 def multiply(
     refs: Refs,
-    tiles: Tiles,
     steps: Scalar | int,
     slot: Scalar,
-    operands: Callable[[Ref, Ref, int], tuple[Ref, Ref]],
-    *,
-    gathered: bool,
-    heights: Sequence[int],
-    choice: Scalar | int = 0,
-) -> tuple[list[Float[Array, "64 height"]], Scalar]:
-    """Sum the products of `steps` stages. Gives each slab's sum, and the next slot.
+    issue: Callable[[Sequence[Ref], Scalar, Callable[[], None]], None],
+    accumulators: Sequence[Any],
+) -> tuple[list[Array], Scalar]:
+    """Sum the products of `steps` stages. Gives each accumulator's sum, and the next slot.
 
-    Only the first `heights[choice]` columns are computed. A wgmma's shape is part of its
-    instruction, so each height has its own loop. `operands(a, b, height)` turns a slab and a
-    stage's B tile into the [64, 64] and [64, height] sides of the product.
+    `issue(sums, slot, release)` starts a stage's wgmmas, and calls `release` once it has waited
+    for those of the stage before.
     """
     ring = refs.ring
 
-    def release(slot: Scalar) -> None:
+    def release(slot: Scalar) -> None:  # A test of the step would make LLVM peel the first.
         plgpu.barrier_arrive(ring.empty.at[slot], predicate=slot >= 0)
 
-    def accumulate(height: int, sums: Sequence[Ref]) -> Scalar:
+    def accumulate(*sums: Ref) -> tuple[list[Array], Scalar]:
         def one_step(_: Scalar, slots: tuple[Scalar, Scalar]) -> tuple[Scalar, Scalar]:
             before, slot = slots
             ring.await_full(slot)
-            if gathered:
-                gather.show_to_tensor_cores()
-            for slab, total in enumerate(sums):
-                a = refs.a_smem.at[slot, pl.ds(slab_index(refs, tiles, slab) * SLAB, SLAB)]
-                plgpu.wgmma(total.at[:, :height], *operands(a, refs.b_smem.at[slot], height))
-            plgpu.wgmma_wait(len(sums))  # The step before has finished; this one goes on.
-            release(before)
+            issue(sums, slot, lambda: release(before))
             return slot, ring.next(slot)
 
         last, after = lax.fori_loop(0, steps, one_step, (jnp.int32(-1), slot))
-        plgpu.wgmma_wait(0)
+        results = [total[...] for total in sums]
         release(last)
-        return after
+        return results, after
 
-    def with_accumulators(*sums: Ref) -> tuple[list[Array], Scalar]:
-        loops = [functools.partial(accumulate, height, sums) for height in heights]
-        after = lax.switch(choice, loops)
-        return [total[...] for total in sums], after
+    return pl.run_scoped(accumulate, *accumulators)
 
-    accumulator = plgpu.ACC((SLAB, tiles.height), jnp.float32)
-    return pl.run_scoped(with_accumulators, *[accumulator] * tiles.slabs)
+
+def _lay_out(memory: Memory, tiles: Tiles) -> dict[str, Any]:
+    """Share out the memory: the ring gets as many stages as fit, and the way out the rest."""
+
+    def ring(size: int, arrivals: int) -> list[Any]:
+        counts = (arrivals, tiles.consumers)
+        return [plgpu.Barrier(num_arrivals=count, num_barriers=size) for count in counts]
+
+    scratch = memory.scratch | {"jobs_smem": Buffer((MAILBOXES, len(Job._fields)), jnp.int32)}
+    # Every buffer starts on a KiB, so the small ones take more than their size.
+    small = [part.nbytes for part in scratch.values() if isinstance(part, Buffer)]
+    small += [0 for buffer in memory.stage.values() if buffer.nbytes % _KIB]
+    spare = _SHARED_BYTES - sum(_KIB * max(1, pl.cdiv(size, _KIB)) for size in small)
+    stage_bytes = sum(buffer.nbytes for buffer in memory.stage.values())
+    chunk_bytes, chunks = tiles.consumers * memory.staged.nbytes, tiles.height // tiles.chunk
+    stages = min(_MOST_STAGES, (spare - min(tiles.staged_chunks, chunks) * chunk_bytes) // stage_bytes)
+    chunks = min(chunks, (spare - stages * stage_bytes) // chunk_bytes)
+
+    scratch |= {name: buffer.repeated(stages) for name, buffer in memory.stage.items()}
+    scratch["out_smem"] = memory.staged.repeated(tiles.consumers, chunks)
+    scratch |= {"ring": ring(stages, memory.arrivals), "mail": ring(MAILBOXES, 1)}
+    return {key: it.allocation() if isinstance(it, Buffer) else it for key, it in scratch.items()}
 
 
 def _produce(
@@ -221,6 +228,7 @@ def _consume(refs: Refs, program: Program, my_jobs: Scalar) -> None:
 
     for ring in (refs.ring, refs.mail):  # All slots start empty.
         pl.loop(0, ring.size)(ring.release)
+    program.prepare(refs)
     lax.fori_loop(0, my_jobs, one_job, jnp.int32(0))
     plgpu.wait_smem_to_gmem(0)
 

@@ -29,27 +29,29 @@ class Schedule:
         table: for each row tile, its group's expert, first tile, first row and row count.
             The expert is E for a group that is only to be filled with zeros.
         used: how many tiles there are.
+        zeroes: whether there may be such groups.
     """
 
     table: Int[Array, "tiles 4"]
     used: Int[Array, " 1"]
     height: int = dataclasses.field(metadata={"static": True})
+    zeroes: bool = dataclasses.field(default=False, metadata={"static": True})
 
 
 def make_schedule(
-    bounds: Int[Array, " E+1"], rows: int, height: int, *, zero_rest: bool = False
+    bounds: Int[Array, " E+1"], rows: int, height: int, *, zeroes: bool = False
 ) -> Schedule:
-    """The tiles of each expert's rows and, with `zero_rest`, of the rows before and after."""
+    """The tiles of each expert's rows and, with `zeroes`, of the rows before and after."""
     count = len(bounds) - 1
     experts = jnp.arange(count, dtype=jnp.int32)
-    if zero_rest:
+    if zeroes:
         bounds = jnp.pad(bounds, 1, constant_values=(0, rows))
         experts = jnp.pad(experts, 1, constant_values=count)
     sizes = jnp.diff(bounds)
     tile_bounds = group_bounds(ceil_div(sizes, height))
     groups = jnp.stack([experts, tile_bounds[:-1], bounds[:-1], sizes], axis=1)
     tiles = jnp.arange(most_blocks(rows, len(experts), height))
-    return Schedule(groups.at[group_of(tiles, tile_bounds)].get(mode="clip"), tile_bounds[-1:], height)
+    return Schedule(groups.at[group_of(tiles, tile_bounds)].get(mode="clip"), tile_bounds[-1:], height, zeroes)
 
 
 def locate(refs: Refs, number: Scalar, columns: int, height: int) -> Job:

@@ -1,27 +1,49 @@
-"""Tiles in shared memory, in the layout that the tensor cores read."""
+"""Buffers in shared memory, and the layout in which the tensor cores read them."""
 
-from typing import Any
+import math
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
 
 from moe_jax.backends.mosaic.lanes import Ref
 from moe_jax.compat import interpreting, without_tiling
 
-# Elements in a 128-byte swizzled line. It is also the height of one wgmma, so weights are cut
-# into square slabs of this size, and it is how far one step goes along the summed axis.
-SLAB = 64
+LINE = 128  # The bytes of a swizzled row.
+SLAB = 64  # The features of one wgmma, and the 16-bit elements of a line.
 
 
-def tile_buffer(shape: tuple[int, ...], dtype: jnp.dtype) -> Any:
-    transforms = (plgpu.TilingTransform((8, SLAB)), plgpu.SwizzleTransform(128))
-    return plgpu.SMEM(shape, dtype, transforms=transforms)
+class Buffer(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: DTypeLike
+    swizzled: bool = False  # As wgmma, ldmatrix and stmatrix need it to avoid bank conflicts.
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * jnp.dtype(self.dtype).itemsize
+
+    def repeated(self, *counts: int) -> "Buffer":
+        return self._replace(shape=(*counts, *self.shape))
+
+    def allocation(self) -> Any:
+        tiling = plgpu.TilingTransform((8, line_width(self.dtype)))
+        transforms = (tiling, plgpu.SwizzleTransform(LINE)) if self.swizzled else ()
+        return plgpu.SMEM(self.shape, self.dtype, transforms=transforms)
+
+
+def line_width(dtype: DTypeLike) -> int:
+    return LINE // jnp.dtype(dtype).itemsize
+
+
+def lines(count: int, dtype: DTypeLike) -> Buffer:
+    return Buffer((count, line_width(dtype)), dtype, swizzled=True)
 
 
 def by_rows(buffer: Ref) -> Ref:
-    """A buffer that is one slab wide, as TMA should see it.
+    """A swizzled buffer that is one line wide, as TMA should see it.
 
     Such a buffer is row-major whether tiled or not. Copies through the tiled view must start
-    on a multiple of 8 rows and need widths that are multiples of 64; through this one, not.
+    on a multiple of 8 rows and need arrays that are whole lines wide; through this one, not.
     """
     return buffer if interpreting() else without_tiling(buffer).reshape(buffer.shape)

@@ -81,9 +81,9 @@ def _count(refs: Refs, first: Scalar, threads: int) -> None:
             ptx("red.shared.add.u32 [$0], 1;", address)
 
     lanes.strided_loop(lanes.thread_index(), buckets, threads, clear)
-    _sync_block()
+    lanes.sync_block()
     lanes.strided_loop(lanes.thread_index(), slots, threads * in_flight, tally)
-    _sync_block()
+    lanes.sync_block()
 
 
 def _lay_out_groups(refs: Refs, height: int, blocks: int) -> None:
@@ -126,7 +126,7 @@ def _place(refs: Refs, first: Scalar) -> None:
     slots, skipped = refs.ids_gmem.shape[0], refs.counts_smem.shape[1] - 1
     slot = first + lanes.thread_index()
     bucket = _bucket(refs, slot)
-    peers = ptx_value("match.any.sync.b32 $0, $1, -1;", bucket, collective=True)
+    (peers,) = ptx("match.any.sync.b32 $0, $1, -1;", bucket, results=1)
     rank = _count_bits(peers & ptx_value("mov.u32 $0, %lanemask_lt;"))
     _sync_warp()
     row = refs.counts_smem[0, bucket] + rank
@@ -153,18 +153,14 @@ def _running_sum(value: Scalar, start: Scalar) -> tuple[Scalar, Scalar]:
     """`start` plus the values of the lanes below this one; and plus those of all lanes."""
     total, lane = value, lanes.thread_index()
     for distance in (1, 2, 4, 8, 16):
-        below = ptx_value(f"shfl.sync.up.b32 $0, $1, {distance}, 0, -1;", total, collective=True)
+        (below,) = ptx(f"shfl.sync.up.b32 $0, $1, {distance}, 0, -1;", total, results=1)
         total += jnp.where(lane >= distance, below, 0)
-    whole = ptx_value("shfl.sync.idx.b32 $0, $1, 31, 31, -1;", total, collective=True)
+    (whole,) = ptx("shfl.sync.idx.b32 $0, $1, 31, 31, -1;", total, results=1)
     return start + total - value, start + whole
 
 
 def _count_bits(mask: Scalar) -> Scalar:
     return ptx_value("popc.b32 $0, $1;", mask)
-
-
-def _sync_block() -> None:
-    ptx("barrier.sync 0;")
 
 
 def _sync_warp() -> None:

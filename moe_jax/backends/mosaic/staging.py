@@ -14,21 +14,26 @@ from jaxtyping import Array, Float
 
 from moe_jax.backends.mosaic.lanes import Ref, Scalar, div, rem
 from moe_jax.backends.mosaic.pipeline import Job, Refs
-from moe_jax.backends.mosaic.smem import SLAB, by_rows, tile_buffer
+from moe_jax.backends.mosaic.smem import Buffer, by_rows, lines
 from moe_jax.backends.mosaic.tiles import Tiles
+
+Target = Callable[[pl.Slice], Ref]  # Given some of the sorted rows, their window of an output.
 
 
 class Piece(NamedTuple):
     """One slab of a chunk of results, and where it belongs."""
 
     values: Float[Array, "64 chunk"]  # Features by rows, as the accumulators hold them.
-    target: Callable[[Any], Ref]  # Given a slice of the sorted rows, gives a [rows, 64] window.
+    target: Target
 
 
-def staging_buffers(tiles: Tiles, outputs: int, dtype: jnp.dtype) -> dict[str, Any]:
-    """Scratch for chunks of `outputs` pieces."""
-    shape = (tiles.consumers, tiles.staging_depth(outputs), outputs, tiles.chunk, SLAB)
-    return {"out_smem": tile_buffer(shape, dtype)}
+def columns_of(out_gmem: Ref, *index: Any) -> Target:
+    """The target `out_gmem[rows, *index]`."""
+    return lambda rows: out_gmem.at[(rows, *index)]
+
+
+def staged_chunk(tiles: Tiles, pieces: int, dtype: jnp.dtype) -> Buffer:
+    return lines(tiles.chunk, dtype).repeated(pieces)
 
 
 def stage(refs: Refs, turn: int, values: Sequence[Array], *, transpose: bool) -> list[Ref]:
@@ -47,18 +52,22 @@ def stage(refs: Refs, turn: int, values: Sequence[Array], *, transpose: bool) ->
 def store_rows(refs: Refs, job: Job, turn: int, pieces: Sequence[Piece]) -> None:
     """Store the `turn`-th chunk of a row tile, and no row beyond the tile's last."""
     buffers = stage(refs, turn, [piece.values for piece in pieces], transpose=True)
-    chunk = buffers[0].shape[0]
-    top = job.first_row + turn * chunk
-    rows = job.rows - turn * chunk
+    top = turn * buffers[0].shape[0]
+    copy_out(buffers, [piece.target for piece in pieces], job.first_row + top, job.rows - top)
+
+
+def copy_out(buffers: Sequence[Ref], targets: Sequence[Target], first: Scalar, rows: Scalar) -> None:
+    """Start storing each buffer from row `first` of its target, but at most `rows` rows."""
+    height = buffers[0].shape[0]
 
     def copy(start: Scalar | int, size: int) -> None:
-        for buffer, piece in zip(buffers, pieces, strict=True):
-            window = piece.target(pl.ds(top + start, size))
+        for buffer, target in zip(buffers, targets, strict=True):
+            window = target(pl.ds(first + start, size))
             plgpu.copy_smem_to_gmem(buffer.at[pl.ds(start, size)], window, commit_group=False)
 
-    pl.when(rows >= chunk)(lambda: copy(0, chunk))
+    pl.when(rows >= height)(lambda: copy(0, height))
 
-    @pl.when(rows < chunk)
+    @pl.when((rows > 0) & (rows < height))
     def _ragged() -> None:  # A copy's size is fixed when compiling.
         pl.loop(0, div(rows, 8))(lambda eighth: copy(eighth * 8, 8))
         pl.loop(rows - rem(rows, 8), rows)(lambda row: copy(row, 1))

@@ -1,4 +1,4 @@
-"""The size of a kernel's tiles, chosen by a rule on the shape of the call."""
+"""The size of a kernel's tiles, chosen by rules on the shape of the call."""
 
 import dataclasses
 import math
@@ -6,10 +6,8 @@ import math
 from moe_jax.backends.mosaic.smem import SLAB
 
 GRANULE = 16  # A tile's height is a multiple of this, and the last of a group is rounded up to it.
-
-_SHARED_BYTES = 224 * 1024  # A Hopper block has 227 KiB. The rest is for barriers and small buffers.
-_LINE_BYTES = 2 * SLAB
-_MOST_STAGES = 12
+HEIGHTS = (16, 32, 64, 96, 128, 160, 192)
+OVERRIDES = {}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -18,66 +16,49 @@ class Tiles:
 
     Attributes:
         height: the wgmma's N side: tokens, or in a weight gradient the hidden features.
-        consumers: the warpgroups that multiply.
-        slabs: how many slabs each of them holds accumulators for.
-        stages: the length of the ring of loads.
         chunk: how many of the rows leave through shared memory at a time.
         blocks: the most thread blocks to launch, one for each multiprocessor.
+        consumers: the warpgroups that multiply.
+        slabs: how many slabs each of them holds accumulators for.
+        staged_chunks: the fewest chunks on their way out. The ring of loads gets the rest.
     """
 
     height: int
-    consumers: int
-    slabs: int
-    stages: int
     chunk: int
     blocks: int
+    consumers: int = 2
+    slabs: int = 2
+    staged_chunks: int = 1
 
     @property
     def features(self) -> int:
         return self.consumers * self.slabs * SLAB
 
-    def staging_depth(self, outputs: int) -> int:
-        """How many chunks of `outputs` slabs fit beside the ring, for each consumer."""
-        spare = _SHARED_BYTES - self.stages * (self.features + self.height) * _LINE_BYTES
-        fit = spare // (self.consumers * outputs * self.chunk * _LINE_BYTES)
-        return min(fit, self.height // self.chunk)
 
-
-OVERRIDES = {}
-
-
-def row_height(rows: int, groups: int) -> int:
-    """Tall enough for all but the unluckiest groups to fit one tile, if any height is."""
+def row_height(rows: int, groups: int, heights: tuple[int, ...] = HEIGHTS) -> int:
+    """Tall enough for all but the unluckiest groups to fit one tile, if any of `heights` is."""
     if "height" in OVERRIDES:
         return OVERRIDES["height"]
     mean = rows / groups
     likely = min(rows, 1.25 * mean + 3 * math.sqrt(mean))
-    return next((height for height in (16, 32, 64, 96, 128, 160) if height >= likely), 192)
+    return next((height for height in heights if height >= likely), heights[-1])
 
 
-def product_tiles(
-    rows: int, groups: int, features: int, sms: int, *, height: int, parts: int = 1, outputs: int = 2, kind=""
-) -> Tiles:
-    """Tiles for `rows` rows in `groups` groups times matrices with `features` outputs."""
-    row_tiles = max(min(rows, groups), rows // height)
-    consumers, slabs = 2, 2
+def product_tiles(rows: int, groups: int, features: int, parts: int, height: int, sms: int, kind) -> Tiles:
+    """Tiles for `rows` rows in `groups` groups times matrices of `parts` · `features` outputs."""
+    tiles = Tiles(height, min(height, 32), sms, staged_chunks=2)
     # With few tiles, narrower ones spread the weights over more multiprocessors.
-    if row_tiles * features < 256 * sms:
-        consumers = 1
-    if row_tiles * features < 128 * sms // 2 and parts == 1:
-        slabs = 1
-    chunk = min(height, 32)
-    o = OVERRIDES.get(kind, {})
-    consumers, slabs, chunk = o.get("consumers", consumers), o.get("slabs", slabs), o.get("chunk", chunk)
-    stage_bytes = (consumers * slabs * SLAB + height) * _LINE_BYTES
-    staging_bytes = min(2, height // chunk) * consumers * outputs * chunk * _LINE_BYTES
-    stages = o.get("stages", min(_MOST_STAGES, (_SHARED_BYTES - staging_bytes) // stage_bytes))
-    return Tiles(height, consumers, slabs, stages, chunk, sms)
+    slabs = max(min(rows, groups), rows // height) * parts * features / SLAB
+    if slabs < 4 * sms:
+        tiles = dataclasses.replace(tiles, consumers=1, slabs=2 if slabs >= sms else parts)
+    return dataclasses.replace(tiles, **OVERRIDES.get(kind, {}))
 
 
 def outer_tiles(rows: int, groups: int, features: int, width: int, sms: int) -> Tiles:
     """Tiles for weight gradients [features, width], each summed over a group's rows."""
-    o = OVERRIDES.get("outer", {})
-    height = o.get("height", 64 if width <= 64 else 128)
-    consumers, slabs = (1, 1) if features <= SLAB else (2, 2)
-    return Tiles(height, consumers, slabs, o.get("stages", 3 if rows < 512 * groups else 4), SLAB, sms)
+    if features <= SLAB or width <= SLAB:
+        side = 1 if features <= SLAB else 2
+        return Tiles(SLAB if width <= SLAB else 128, SLAB, sms, consumers=side, slabs=side)
+    # Short sums are bound by their stores, so a whole tile should leave while the next is summed.
+    tiles = Tiles(128, SLAB, sms, staged_chunks=2) if rows < 512 * groups else Tiles(192, SLAB, sms)
+    return dataclasses.replace(tiles, **OVERRIDES.get("outer", {}))

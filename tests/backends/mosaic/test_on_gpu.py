@@ -7,8 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from moe_jax import Experts, Routing, choose_backend, fused_moe
-from tests.layers import Layer, assert_close, assert_conforms, random_layer, with_gradients
+from moe_jax import Experts, Routing, choose_backend, fused_moe, quantize
+from moe_jax.quant.activations import quantize_rows
+from tests.layers import Layer, assert_close, assert_conforms, normal, random_layer, with_gradients
 
 pytestmark = pytest.mark.gpu
 
@@ -119,3 +120,29 @@ def test_auto_picks_mosaic_where_it_can_and_xla_elsewhere():
 
 def test_auto_serves_arrays_that_live_on_the_cpu():
     assert_conforms(jax.device_put(random_layer(dtype="bfloat16"), jax.devices("cpu")[0]))
+
+
+@pytest.mark.parametrize(
+    ("scheme", "dtype", "shape"),
+    [
+        ("fp8_block", "bfloat16", (70, 328)),
+        ("int8_block", "float16", (5, 2880)),
+        ("fp8_channel", "float16", (3, 1096)),
+        ("int8_channel", "bfloat16", (9, 14336)),
+        ("int8_channel", "bfloat16", (131, 72)),
+    ],
+)
+def test_the_rounding_kernel_gives_the_schemes_codes(scheme, dtype, shape):
+    from moe_jax.backends.mosaic.formats import rows_for
+
+    x = (normal(0, shape) * np.exp(normal(1, (shape[0], 1)))).astype(jnp.dtype(dtype))
+    x[1] = 0
+    weights = jax.eval_shape(lambda: quantize(random_layer(1, shape[1], 8, 1, 1).experts, scheme).w13)
+
+    got = jax.jit(lambda x: rows_for(x, weights, None))(x)
+
+    with jax.default_device(jax.devices("cpu")[0]):
+        codes, scales = quantize_rows(jnp.asarray(x), weights)
+    assert_close(got.scales, scales.T, 1e-6)
+    assert_close(got.source[:, : shape[1]], codes, 4e-3)  # Only exact ties may round apart.
+    assert not np.asarray(got.source[:, shape[1] :]).any()
