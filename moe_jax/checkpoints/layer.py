@@ -2,6 +2,9 @@
 
 import itertools
 import os
+import re
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 from jax.typing import DTypeLike
@@ -20,11 +23,17 @@ from moe_jax.checkpoints.names import (
 )
 from moe_jax.checkpoints.quantized import find_encoding, read_quantized
 from moe_jax.checkpoints.spec import LayerSpec, layer_spec
-from moe_jax.checkpoints.tensors import INTEGERS, Tensors
+from moe_jax.checkpoints.tensors import FLOATS, INTEGERS, Tensors
+from moe_jax.experts import Experts
 from moe_jax.quant.array import QuantizedArray
 from moe_jax.quant.schemes import SCHEMES
 
 Shape = tuple[int, ...]
+
+# Makes all E routed experts, given E and a way to read any range of them into host memory.
+Assemble = Callable[[int, Callable[[range], Experts]], Experts]
+
+ROUTED = ("w13", "w2", "b13", "b2")
 
 # Entries with a gate half and an up half, and the axis on which `MoE` keeps the two.
 _HALVES_AXIS = {"w13": 1, "b13": 1, "shared_w13": 0}
@@ -36,7 +45,10 @@ _MATRICES = (*_GATES, *itertools.chain(*_EXPERT_PAIRS))
 
 
 def read_layer(
-    folder_or_hub_id: str | os.PathLike[str], layer: int, dtype: DTypeLike | None
+    folder_or_hub_id: str | os.PathLike[str],
+    layer: int,
+    dtype: DTypeLike | None,
+    assemble: Assemble | None = None,
 ) -> tuple[LayerSpec, dict[str, np.ndarray | QuantizedArray]]:
     """A layer's settings, and its state by `MoE`'s names, with parameters cast to `dtype`."""
     files = open_files(folder_or_hub_id)
@@ -57,23 +69,30 @@ def read_layer(
     }
     _check_encodings(encodings, patterns)
 
-    def read(entry: str, shape: Shape) -> np.ndarray | QuantizedArray:
-        found, encoding = patterns[entry], encodings.get(entry)
+    def read(entry: str, experts: range | None = None) -> Any:
+        found, shape, encoding = patterns[entry], shapes[entry], encodings.get(entry)
         if entry == "hash_table":
             return _read_hash_table(tensors, found[0], shape, spec.num_experts)
         if encoding is None:
-            array = _read_entry(tensors, entry, found, shape, family)
+            array = _read_entry(tensors, entry, found, shape, family, experts)
         else:
-            is_routed = entry in ("w13", "w2")
-            quantized = read_quantized(tensors, found, shape, encoding, family, is_routed=is_routed)
+            quantized = read_quantized(tensors, found, shape, encoding, family, experts)
             if entry not in _GATES:
                 return quantized
             array = np.asarray(quantized.to_dense())
         wanted = np.float32 if entry == "selection_bias" else dtype
         return array if wanted is None else _cast(array, wanted, found[0])
 
-    arrays = {entry: read(entry, shape) for entry, shape in shapes.items()}
-    _check_nothing_is_left(tensors, prefix)
+    elsewhere = set(range(spec.num_experts))
+
+    def read_routed(experts: range) -> Experts:
+        elsewhere.difference_update(experts)
+        return Experts(*(read(entry, experts) for entry in ROUTED if entry in shapes))
+
+    count = spec.num_experts
+    routed = assemble(count, read_routed) if assemble else read_routed(range(count))
+    arrays = {entry: getattr(routed, entry) if entry in ROUTED else read(entry) for entry in shapes}
+    _check_nothing_is_left(tensors, prefix, elsewhere)
     return spec, arrays
 
 
@@ -113,9 +132,16 @@ def _check_encodings(encodings: dict[str, Encoding | None], patterns: dict[str, 
             )
 
 
-def _check_nothing_is_left(tensors: Tensors, prefix: str) -> None:
+def _check_nothing_is_left(tensors: Tensors, prefix: str, elsewhere: set[int]) -> None:
+    """`elsewhere` are the experts that other processes read, and check."""
+
+    def is_mine(name: str) -> bool:
+        expert = re.match(r"experts\.(\d+)\.", name.removeprefix(prefix))
+        return expert is None or int(expert[1]) not in elsewhere
+
     # Transformers saves a shared expert of size 0 as empty tensors.
-    if unknown := [name for name in tensors.unread(prefix) if 0 not in tensors.shape(name)]:
+    unread = filter(is_mine, tensors.unread(prefix))
+    if unknown := [name for name in unread if 0 not in tensors.shape(name)]:
         raise ValueError(
             f"The checkpoint has tensors with no place in the layer that {CONFIG} describes: "
             f"{listed(unknown)}. Leaving them out could change the result."
@@ -123,30 +149,45 @@ def _check_nothing_is_left(tensors: Tensors, prefix: str) -> None:
 
 
 def _read_entry(
-    tensors: Tensors, entry: str, patterns: list[str], shape: Shape, family: Family
+    tensors: Tensors,
+    entry: str,
+    patterns: list[str],
+    shape: Shape,
+    family: Family,
+    experts: range | None,
 ) -> np.ndarray:
-    transposed = family.transposed and entry in ("w13", "w2")
+    """An entry of the state; of a routed one, only the part for `experts`."""
+
+    def read(pattern: str, shape: Shape) -> np.ndarray:
+        if experts is None:
+            return tensors.read(pattern, shape)
+        transposed = family.transposed and entry in ("w13", "w2")
+        return _read_experts(tensors, pattern, shape, transposed, experts)
+
     if not (family.gated and entry in _HALVES_AXIS):
-        return _read_stack(tensors, patterns[0], shape, transposed)
+        return read(patterns[0], shape)
 
     axis = _HALVES_AXIS[entry]
     before, (rows, *after) = shape[:axis], shape[axis + 1 :]
     if len(patterns) == 2:
         half = (*before, rows, *after)
-        return np.stack([_read_stack(tensors, name, half, transposed) for name in patterns], axis)
-    joined = _read_stack(tensors, patterns[0], (*before, 2 * rows, *after), transposed)
+        return np.stack([read(name, half) for name in patterns], axis)
+    joined = read(patterns[0], (*before, 2 * rows, *after))
+    before = joined.shape[:axis]
     if family.interleaved:
         return joined.reshape(*before, rows, 2, *after).swapaxes(axis, axis + 1)
-    return joined.reshape(shape)
+    return joined.reshape(*before, 2, rows, *after)
 
 
-def _read_stack(tensors: Tensors, pattern: str, shape: Shape, transposed: bool) -> np.ndarray:
+def _read_experts(
+    tensors: Tensors, pattern: str, shape: Shape, transposed: bool, experts: range
+) -> np.ndarray:
     """One tensor, or one per expert. The latter are [outputs, inputs] in every family."""
     if is_per_expert(pattern):
-        return np.stack([tensors.read(name, shape[1:]) for name in expand([pattern], shape[0])])
-    if transposed:
-        return tensors.read(pattern, (shape[0], shape[2], shape[1])).swapaxes(1, 2)
-    return tensors.read(pattern, shape)
+        return np.stack([tensors.read(pattern.format(e=e), shape[1:]) for e in experts])
+    stored = (shape[0], shape[2], shape[1]) if transposed else shape
+    stack = tensors.view(pattern, stored, FLOATS)[experts.start : experts.stop].copy()
+    return stack.swapaxes(1, 2) if transposed else stack
 
 
 def _read_hash_table(tensors: Tensors, name: str, shape: Shape, num_experts: int) -> np.ndarray:

@@ -32,15 +32,18 @@ def read_quantized(
     shape: tuple[int, ...],
     encoding: Encoding,
     family: Family,
-    *,
-    is_routed: bool,
+    experts: range | None,
 ) -> QuantizedArray:
     """Matrices of `shape`, [E, 2, N, K] with or without either leading axis, in host memory.
 
+    Of routed matrices only those of `experts` are read; for others it is None.
     They are repacked one at a time. Two patterns are gate and up; one may hold the two joined.
     """
     *leading, rows, columns = shape
+    is_routed = experts is not None
     count = leading[0] if is_routed else 1
+    if experts is not None:
+        leading[0] = len(experts)
     is_joined = len(leading) > is_routed and len(patterns) == 1
     is_stacked = is_routed and not is_per_expert(patterns[0])
     if is_stacked and family.transposed and sibling(patterns[0], "blocks") not in tensors.names:
@@ -52,7 +55,7 @@ def read_quantized(
         matrix = StoredMatrix(tensors, pattern.format(e=expert), stored_shape, encoding, place)
         return _repack(matrix, is_joined, family.interleaved)
 
-    stack = _stack(_stack(read(pattern, e) for pattern in patterns) for e in range(count))
+    stack = _stack(_stack(read(pattern, e) for pattern in patterns) for e in experts or [0])
     array = jax.tree.map(lambda leaf: leaf.reshape((*leading, *leaf.shape[2 + is_joined :])), stack)
     return array if array.input_scale is None else with_input_scale(array, array.input_scale)
 

@@ -1,29 +1,41 @@
 """First values for the layer's matrices and its hash table."""
 
 import math
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from flax.typing import Dtype, Initializer
+from jax.sharding import NamedSharding
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
+from moe_jax.nn.mesh import draw_shards
 from moe_jax.routing.selection import largest
 
 
 def matrices(
-    init: Initializer, key: PRNGKeyArray, shape: tuple[int, ...], dtype: Dtype
+    init: Initializer,
+    key: PRNGKeyArray,
+    shape: tuple[int, ...],
+    dtype: Dtype,
+    sharding: NamedSharding | None = None,
 ) -> Float[Array, "*stack outputs inputs"]:
     """Draw each matrix of a stack as `nnx.Linear` draws its kernel, so that fans are its own."""
     *stack, outputs, inputs = shape
-    return _draw_each(init, key, tuple(stack), (inputs, outputs), dtype).mT
+    return _stack(lambda key: _draw(init, key, (inputs, outputs), dtype).T, key, stack, sharding)
 
 
 def vectors(
-    init: Initializer, key: PRNGKeyArray, shape: tuple[int, ...], dtype: Dtype
+    init: Initializer,
+    key: PRNGKeyArray,
+    shape: tuple[int, ...],
+    dtype: Dtype,
+    sharding: NamedSharding | None = None,
 ) -> Float[Array, "*stack outputs"]:
     """Draw each vector of a stack as `nnx.Linear` draws its bias."""
-    return _draw_each(init, key, shape[:-1], shape[-1:], dtype)
+    *stack, outputs = shape
+    return _stack(lambda key: _draw(init, key, (outputs,), dtype), key, stack, sharding)
 
 
 def hash_table(key: PRNGKeyArray, vocab: int, num_experts: int, k: int) -> Int[Array, "vocab k"]:
@@ -31,20 +43,27 @@ def hash_table(key: PRNGKeyArray, vocab: int, num_experts: int, k: int) -> Int[A
     return largest(jax.random.uniform(key, (vocab, num_experts), jnp.float32), k)
 
 
-def _draw_each(
-    init: Initializer,
+def _stack(
+    draw: Callable[[PRNGKeyArray], Array],
     key: PRNGKeyArray,
-    stack: tuple[int, ...],
-    shape: tuple[int, ...],
-    dtype: Dtype,
+    stack: list[int],
+    sharding: NamedSharding | None,
 ) -> Float[Array, "..."]:
-    def draw(key: PRNGKeyArray) -> Array:
-        value = init(key, shape, dtype)
-        if isinstance(value, nnx.VariableMetadata):
-            raise TypeError(
-                "An initialiser must return a plain array: metadata from nnx.with_partitioning "
-                "cannot describe matrices of several shapes. Shard the layer's state instead."
-            )
-        return value
+    """A draw for each place in the stack. The sharding does not change the values."""
+    keys = jax.random.split(key, math.prod(stack))
+    keys = keys.reshape((*stack, *keys.shape[1:]))
+    for _ in stack[1:]:
+        draw = jax.vmap(draw)
+    if sharding is not None:
+        return draw_shards(draw, keys, sharding)
+    return jax.vmap(draw)(keys) if stack else draw(keys)
 
-    return jax.vmap(draw)(jax.random.split(key, math.prod(stack))).reshape(*stack, *shape)
+
+def _draw(init: Initializer, key: PRNGKeyArray, shape: tuple[int, ...], dtype: Dtype) -> Array:
+    value = init(key, shape, dtype)
+    if isinstance(value, nnx.VariableMetadata):
+        raise TypeError(
+            "An initialiser must return a plain array: metadata from nnx.with_partitioning "
+            "cannot describe matrices of several shapes. Pass mesh=, or shard the layer's state."
+        )
+    return value

@@ -12,12 +12,16 @@ from jax.sharding import Mesh, PartitionSpec
 from jaxtyping import Array, Float, Int
 
 from moe_jax.activation import Activation, as_activation
-from moe_jax.checkpoints.layer import read_layer
+from moe_jax.checkpoints.layer import ROUTED, read_layer
 from moe_jax.experts import Experts, Matrices
 from moe_jax.nn import initializers
 from moe_jax.nn.checks import check_float_dtype, check_sizes, checked_input
 from moe_jax.nn.dense import quantized_shared_expert, router_logits, shared_expert
+from moe_jax.nn.mesh import parallelism, replicate, routed_shardings
 from moe_jax.nn.state import MoEAux, QuantizedWeights, RouterState
+from moe_jax.parallel.dispatcher import Dispatcher
+from moe_jax.parallel.layer import expert_parallel
+from moe_jax.parallel.weights import TENSOR_AXIS
 from moe_jax.quant.array import QuantizedArray
 from moe_jax.quant.convert import quantize
 from moe_jax.routing.balance import count_slots, load_balance_loss, sequence_balance_loss, z_loss
@@ -51,6 +55,8 @@ class MoE(nnx.Module):
         dtype: of the computation and the output. None means x's.
         param_dtype: of the parameters.
         kernel_init, bias_init: as in `nnx.Linear`, called for each expert's matrices in turn.
+        mesh: if given, the routed experts are made and run across it, and the rest is replicated.
+        axis, tensor_axis, dispatch, chunks: as in `expert_parallel`. They need a mesh.
     """
 
     def __init__(
@@ -81,6 +87,11 @@ class MoE(nnx.Module):
         bias_init: Initializer = nnx.initializers.zeros,
         token_spec: PartitionSpec | None = None,
         backend: str = "auto",
+        mesh: Mesh | None = None,
+        axis: str = "expert",
+        tensor_axis: str | None = TENSOR_AXIS,
+        dispatch: str | Dispatcher = "normal",
+        chunks: int = 1,
         rngs: nnx.Rngs,
     ) -> None:
         check_sizes(
@@ -110,29 +121,36 @@ class MoE(nnx.Module):
         self.capacity_factor = capacity_factor
         self.dtype, self.param_dtype = dtype, param_dtype
         self.token_spec, self.backend = token_spec, backend
+        self.parallelism = on_mesh = parallelism(mesh, axis, tensor_axis, dispatch, chunks)
 
-        def kernel(*shape: int) -> nnx.Param:
-            return nnx.Param(initializers.matrices(kernel_init, rngs.params(), shape, param_dtype))
+        def param(draw: Any, init: Initializer, *shape: int, on: Any = None) -> nnx.Param:
+            value = draw(init, rngs.params(), shape, param_dtype, on)
+            return nnx.Param(replicate(value, on_mesh) if on is None else value)
 
-        def bias(*shape: int) -> nnx.Param:
-            return nnx.Param(initializers.vectors(bias_init, rngs.params(), shape, param_dtype))
+        def state(value: Array) -> RouterState:
+            return RouterState(replicate(value, on_mesh))
+
+        kernel = functools.partial(param, initializers.matrices, kernel_init)
+        bias = functools.partial(param, initializers.vectors, bias_init)
 
         # These names and shapes are the layout of the saved state. Matrices are [outputs, inputs].
         parts = (2,) if self.activation.gated else ()
+        w13 = (num_experts, *parts, intermediate_size, hidden_size)
+        w2 = (num_experts, hidden_size, intermediate_size)
+        places = routed_shardings(w13, w2, on_mesh)
         self.router = kernel(num_experts, hidden_size)
-        self.w13 = kernel(num_experts, *parts, intermediate_size, hidden_size)
-        self.w2 = kernel(num_experts, hidden_size, intermediate_size)
-        self.b13 = bias(num_experts, *parts, intermediate_size) if use_bias else None
-        self.b2 = bias(num_experts, hidden_size) if use_bias else None
+        self.w13, self.w2 = kernel(*w13, on=places["w13"]), kernel(*w2, on=places["w2"])
+        self.b13 = bias(*w13[:-1], on=places["b13"]) if use_bias else None
+        self.b2 = bias(*w2[:-1], on=places["b2"]) if use_bias else None
         self.router_bias = bias(num_experts) if use_router_bias else None
         self.shared_w13 = kernel(*parts, shared_size, hidden_size) if shared_size else None
         self.shared_w2 = kernel(hidden_size, shared_size) if shared_size else None
         self.shared_gate = kernel(1, hidden_size) if use_shared_gate else None
         self.selection_bias = (
-            RouterState(jnp.zeros(num_experts, jnp.float32)) if use_selection_bias else None
+            state(jnp.zeros(num_experts, jnp.float32)) if use_selection_bias else None
         )
         self.hash_table = (
-            RouterState(initializers.hash_table(rngs.params(), hash_vocab_size, num_experts, top_k))
+            state(initializers.hash_table(rngs.params(), hash_vocab_size, num_experts, top_k))
             if hash_vocab_size
             else None
         )
@@ -146,6 +164,7 @@ class MoE(nnx.Module):
         dtype: Dtype | None = None,
         backend: str = "auto",
         mesh: Mesh | None = None,
+        **mesh_options: Any,
     ) -> Self:
         """Load the MoE block of one layer of a Hugging Face safetensors checkpoint.
 
@@ -155,19 +174,21 @@ class MoE(nnx.Module):
             dtype: of the parameters and the computation. None keeps the parameters as stored
                 and computes in x's dtype. Quantised experts stay quantised either way.
             backend: as in `fused_moe`.
-            mesh: must be None.
+            mesh: if given, each process reads only its own devices' experts, a rank at a time.
+            mesh_options: the layer's `axis`, `tensor_axis`, `dispatch` and `chunks`.
         """
-        if mesh is not None:
-            raise NotImplementedError("Loading onto a mesh is not supported; pass mesh=None.")
+        on_mesh = parallelism(mesh, **mesh_options)
         check_backend_name(backend)
         if dtype is not None:
             check_float_dtype("dtype", dtype)
-        spec, arrays = read_layer(folder_or_hub_id, layer, dtype)
+        spec, arrays = read_layer(folder_or_hub_id, layer, dtype, on_mesh.read if on_mesh else None)
         typical: Any = arrays["router" if isinstance(arrays["w13"], QuantizedArray) else "w13"]
         settings: dict[str, Any] = dict(vars(spec), dtype=dtype, param_dtype=typical.dtype)
         module = nnx.eval_shape(lambda: cls(**settings, backend=backend, rngs=nnx.Rngs(0)))
-        for name, array in jax.tree.map(jnp.asarray, arrays).items():
-            module._store(name, array)
+        module.parallelism = on_mesh
+        for name, array in arrays.items():
+            placed: Any = array if on_mesh and name in ROUTED else replicate(array, on_mesh)
+            module._store(name, placed)
         return module
 
     def quantized(self, scheme: str, *, shared: bool = True, **options: Any) -> Self:
@@ -177,7 +198,9 @@ class MoE(nnx.Module):
             scheme, options: as in `quantize`. Static `input_scales` are the routed experts' only.
             shared: whether the shared expert, if there is one, is quantised too.
         """
-        layer, routed = nnx.clone(self), quantize(self.experts, scheme, **options)
+        layer, on_mesh = nnx.clone(self), self.parallelism
+        convert = functools.partial(quantize, scheme=scheme, **options)
+        routed = on_mesh.quantize(convert, self.experts) if on_mesh else convert(self.experts)
         layer._store("w13", routed.w13)
         layer._store("w2", routed.w2)
         if shared and self.shared_w13 is not None:
@@ -229,14 +252,14 @@ class MoE(nnx.Module):
             granted, dropped = apply_capacity(
                 wanted, self.num_experts, self.capacity_factor, mask=mask
             )
-        y = self._apply_experts(x, granted)
+        y, lost = self._apply_experts(x, granted)
         if not return_aux:
             return y
         balance = load_balance_loss(logits, wanted, score=self.score, mask=mask)
         return y, MoEAux(
             routing=granted,
             counts=count_slots(wanted.ids, self.num_experts),
-            dropped=dropped,
+            dropped=dropped + lost,
             balance_loss=balance,
             sequence_balance_loss=(
                 sequence_balance_loss(logits, wanted, score=self.score, mask=mask)
@@ -266,11 +289,21 @@ class MoE(nnx.Module):
             backend=self.backend,
         )
 
-    def _apply_experts(self, x: Float[Array, "... H"], routing: Routing) -> Float[Array, "... H"]:
-        run = functools.partial(
-            fused_moe, activation=self.activation, token_spec=self.token_spec, backend=self.backend
-        )
-        y = run(x, routing, self.experts, weight_on_input=self.weight_on_input)
+    def _apply_experts(self, x: Float[Array, "... H"], routing: Routing) -> tuple[Array, Any]:
+        """The output, and the slots lost to a dispatcher's capacity."""
+        options: dict[str, Any] = {
+            "activation": self.activation,
+            "token_spec": self.token_spec,
+            "backend": self.backend,
+        }
+        run = functools.partial(fused_moe, **options)
+        options["weight_on_input"] = self.weight_on_input
+        if self.parallelism is None:
+            y, lost = fused_moe(x, routing, self.experts, **options), 0
+        else:
+            options |= vars(self.parallelism)
+            y, aux = expert_parallel(x, routing, self.experts, return_aux=True, **options)
+            lost = aux.dropped
         if self.weight_on_input:
             y = self.scale * y.astype(jnp.float32)
         w13, w2, gate = map(_value, (self.shared_w13, self.shared_w2, self.shared_gate))
@@ -279,7 +312,7 @@ class MoE(nnx.Module):
                 y = y + quantized_shared_expert(x, w13, w2, gate, run)
             elif w13 is not None:
                 y = y + shared_expert(x, w13, w2, gate, self.activation)
-        return y.astype(x.dtype)
+        return y.astype(x.dtype), lost
 
 
 def _value(variable: nnx.Variable | None) -> Any:

@@ -28,9 +28,9 @@ class MoEAux:
     """What one call of `MoE` did. Padding counts nowhere, and the losses have no coefficient.
 
     Attributes:
-        routing: the routing that the experts ran with, after any drops.
+        routing: the routing that the experts were given, after the capacity factor's drops.
         counts: the slots that asked for each expert, before any drops; int32.
-        dropped: the slots lost to the capacity factor; int32.
+        dropped: the slots lost to the capacity factor or to a dispatcher's capacity; int32.
         balance_loss: `load_balance_loss` over all tokens.
         sequence_balance_loss: the same within each sequence, which is x's last axis but one.
         z_loss: `z_loss` of the router's logits.

@@ -110,6 +110,6 @@ def test_a_bad_argument_is_named(options, error, complaint):
         MoE.from_pretrained(FIXTURES / "deepseek_v3", **{"layer": 3, **options})
 
 
-def test_a_mesh_is_refused():
-    with pytest.raises(NotImplementedError, match="mesh"):
-        MoE.from_pretrained(FIXTURES / "mixtral", layer=1, mesh=jax.make_mesh((1,), ("expert",)))
+def test_a_mesh_without_the_expert_axis_is_refused():
+    with pytest.raises(ValueError, match="no axis 'expert'"):
+        MoE.from_pretrained(FIXTURES / "mixtral", layer=1, mesh=jax.make_mesh((1,), ("data",)))
