@@ -88,8 +88,6 @@ def expert_parallel(
     check_positive("chunks", chunks)
     check_backend_name(backend)
     _check_placement(placement, experts)
-    if not isinstance(routing, Routing):
-        raise TypeError(f"routing must be a Routing(ids, weights), not {type(routing).__name__}.")
     settings = Settings(as_dispatcher(dispatch), axis, chunks, options, fuse, backend)
     tensor = find_tensor_axis(mesh, axis, tensor_axis)
     return _run(x, routing, experts, placement, mesh, tensor, token_spec, settings, return_aux)
@@ -119,13 +117,13 @@ def _run(
     return_aux: bool,
 ) -> Any:
     count = experts.w2.shape[0] if placement is None else len(placement.copies)
+    routing = checked_routing(routing, count, None, x.shape[:-1])
     whole = {tensor, settings.axis if isinstance(settings.dispatcher, Standard) else None}
     split = split_tokens(x, mesh, [n for n in mesh.axis_names if n not in whole], token_spec)
     token_axes = split.even + split.uneven
 
     def on_device(x: Array, routing: Routing, experts: Experts, placement: Any) -> Any:
         shape = x.shape if settings.options.combine else (*routing.ids.shape, x.shape[-1])
-        routing = checked_routing(routing, count, None, x.shape[:-1])
         counts = jax.lax.psum(count_slots(routing.ids, count), split.even)
         if routing.ids.size == 0:
             return jnp.zeros_like(x, shape=shape), ParallelAux(counts, jnp.int32(0))

@@ -63,7 +63,7 @@ def layer_on_rank(
         return one_round(jnp.int32(0), (chunks, experts)), dropped
     last = jnp.stack(last_rounds).max()
     # Every rank must join every exchange, even with nothing left to send.
-    last = jax.lax.pmax(last, tuple(sorted(varying_axes(last) | {axis})))
+    last = jax.lax.pmax(last, tuple(sorted(varying_axes(last))) or axis)
     return sum_rounds(one_round, last + 1, (chunks, experts)), dropped
 
 
