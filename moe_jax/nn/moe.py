@@ -199,7 +199,7 @@ class MoE(nnx.Module):
             shared: whether the shared expert, if there is one, is quantised too.
         """
         layer, on_mesh = nnx.clone(self), self.parallelism
-        convert = functools.partial(quantize, scheme=scheme, **options)
+        convert: Any = functools.partial(quantize, scheme=scheme, **options)
         routed = on_mesh.quantize(convert, self.experts) if on_mesh else convert(self.experts)
         layer._store("w13", routed.w13)
         layer._store("w2", routed.w2)

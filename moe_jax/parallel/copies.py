@@ -82,13 +82,22 @@ def _on_ranks(
     function: Callable[[Array, Array], Array], tree: Tree, table: Array, mesh: Mesh, axis: str
 ) -> Tree:
     """`function` of each rank's part of a leaf and of `table`. Other axes keep their splits."""
-    spec = PartitionSpec(axis)
-    mapped = jax.shard_map(function, mesh=mesh, in_specs=spec, out_specs=spec, axis_names={axis})
 
-    def by_expert(array: Array) -> Array:
-        return reshard(array, mesh, PartitionSpec(axis, *jax.typeof(array).sharding.spec[1:]))
+    def on_leaf(leaf: Array) -> Array:
+        spec, by_rank = (
+            PartitionSpec(axis, *jax.typeof(leaf).sharding.spec[1:]),
+            PartitionSpec(axis),
+        )
+        mapped = jax.shard_map(
+            function,
+            mesh=mesh,
+            in_specs=(spec, by_rank),
+            out_specs=spec,
+            axis_names={axis, *mesh.explicit_axes},
+        )
+        return mapped(reshard(leaf, mesh, spec), reshard(table, mesh, by_rank))
 
-    return jax.tree.map(lambda leaf: mapped(by_expert(leaf), by_expert(table)), tree)
+    return jax.tree.map(on_leaf, tree)
 
 
 def _select(chosen: Bool[Array, " L"], these: Shaped[Array, "L ..."], others: Array | int) -> Array:

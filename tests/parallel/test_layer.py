@@ -10,6 +10,7 @@ from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
 from moe_jax import Activation, Routing, fused_moe
+from moe_jax.compat import HAS_MOSAIC
 from moe_jax.parallel import LowLatency, Normal, Prefill, Standard, expert_parallel
 from tests.layers import assert_close, random_layer
 from tests.parallel.meshes import (
@@ -168,6 +169,7 @@ def test_scanned_and_checkpointed_layers_have_the_right_gradient():
     assert_close(actual, jax.jit(functools.partial(gradient, fused_moe))(*layer), EXACT)
 
 
+@pytest.mark.skipif(not HAS_MOSAIC, reason="the Mosaic backend needs a newer JAX")
 def test_the_mosaic_kernels_and_the_ragged_transport_lower_together_for_cuda():
     layer, mesh = random_layer(256, 128, 128, 8, dtype="bfloat16"), make_mesh(data=2, expert=4)
     run = functools.partial(
