@@ -25,6 +25,7 @@ from moe_jax.bench.choices import choices
 from moe_jax.bench.layer import RAGGED_DOT, normal
 from moe_jax.bench.options import add_case_options, chosen_cases
 from moe_jax.bench.results import OURS, Measurement, Results, versions
+from moe_jax.bench.timing import seconds_for
 from moe_jax.bench.trial import Work, compile_all, measure
 
 Product = Callable[[Array, Array, Array], Array]
@@ -59,7 +60,13 @@ def _step(product: Product, rhs: Array, batch: Batch) -> PyTree:
 def _work(case: Case, product: Product, config: str) -> Work:
     reference = functools.partial(moe_jax.grouped_matmul, backend="reference")
     steps = (functools.partial(_step, function) for function in (product, reference))
-    return Work(functools.partial(_draw, case), *steps, TOLERANCE[case.scheme], config)
+    return Work(
+        functools.partial(_draw, case),
+        *steps,
+        TOLERANCE[case.scheme],
+        config,
+        seconds_for(case.tokens),
+    )
 
 
 def _cells(case: Case, found: Measurement) -> list[str]:

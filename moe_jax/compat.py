@@ -30,7 +30,8 @@ def read_only_ref_type() -> Any:
     """The type of a kernel input for `inline_mgpu`."""
     from jax.experimental.pallas import mosaic_gpu as plgpu
 
-    return plgpu.RefType(**({"write": False} if jax.__version_info__ >= (0, 12) else {}))
+    settings: dict[str, Any] = {"write": False} if jax.__version_info__ >= (0, 12) else {}
+    return plgpu.RefType(**settings)
 
 
 def without_tiling(ref: Any) -> Any:

@@ -29,7 +29,9 @@ def device_of(x: Array) -> Device:
             sms = abstract.num_cores if is_gpu else None
             return Device(kind, is_gpu, is_hopper, sms or _H100_SMS)
     default = jax.config.jax_default_device
-    return _describe(default if isinstance(default, jax.Device) else jax.local_devices(None, default)[0])
+    return _describe(
+        default if isinstance(default, jax.Device) else jax.local_devices(None, default)[0]
+    )
 
 
 def _describe(device: jax.Device) -> Device:

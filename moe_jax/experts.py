@@ -63,9 +63,9 @@ def cast_matrices(experts: Experts, dtype: jnp.dtype) -> Experts:
     """Quantised matrices are frozen instead. Biases are added in float32, so they stay."""
     if experts.scheme is None:
         w13, w2 = as_dense(experts.w13, dtype), as_dense(experts.w2, dtype)
-    else:
-        w13, w2 = jax.lax.stop_gradient((experts.w13, experts.w2))
-    return dataclasses.replace(experts, w13=w13, w2=w2)
+        return dataclasses.replace(experts, w13=w13, w2=w2)
+    frozen = jax.lax.stop_gradient((experts.w13, experts.w2))
+    return dataclasses.replace(experts, w13=frozen[0], w2=frozen[1])
 
 
 def check_fit(x: Float[Array, "... H"], experts: Experts, *, gated: bool) -> None:
@@ -83,8 +83,12 @@ def check_fit(x: Float[Array, "... H"], experts: Experts, *, gated: bool) -> Non
 
     count, hidden, inner = experts.w2.shape
     parts = 2 if gated else 1
-    forms = [(count, parts, inner), (count, parts * inner)]
-    allowed = {"w13": [(*form, hidden) for form in forms], "b13": forms, "b2": [(count, hidden)]}
+    forms: list[tuple[int, ...]] = [(count, parts, inner), (count, parts * inner)]
+    allowed: dict[str, list[tuple[int, ...]]] = {
+        "w13": [(*form, hidden) for form in forms],
+        "b13": forms,
+        "b2": [(count, hidden)],
+    }
     for name, shapes in allowed.items():
         array = getattr(experts, name)
         if array is not None and array.shape not in shapes:

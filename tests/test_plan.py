@@ -26,7 +26,11 @@ def test_a_plan_groups_every_routed_slot_once_and_in_order(seed):
     tokens, k = rng.integers(0, 40), rng.integers(1, 5)
     experts, block = int(rng.choice([1, 5, 60])), int(rng.choice([1, 2, 7, 16]))
     spread = np.arange(tokens * k).reshape(tokens, k) % experts  # Needs the most padding.
-    for ids in (rng.integers(-2, experts + 2, (tokens, k)), np.full((tokens, k), experts - 1), spread):
+    for ids in (
+        rng.integers(-2, experts + 2, (tokens, k)),
+        np.full((tokens, k), experts - 1),
+        spread,
+    ):
         plan = jax.device_get(plan_of(ids, experts, block))
 
         slots, blocks = plan_by_hand(ids, experts, block)
@@ -62,7 +66,9 @@ def test_own_experts_between_permute_and_unpermute():
         plan = make_plan(ids, 5, block_size=4)
         blocks = permute(x, plan).reshape(-1, 4, 6)
         mine = jnp.asarray(matrices).at[plan.block_experts].get(mode="clip")
-        return unpermute(jnp.matmul(blocks, mine, precision="highest").reshape(-1, 4), plan, weights)
+        return unpermute(
+            jnp.matmul(blocks, mine, precision="highest").reshape(-1, 4), plan, weights
+        )
 
     def densely(x, weights):
         return jnp.einsum("bth,btk,btkhn->btn", x, weights, matrices[ids], precision="highest")

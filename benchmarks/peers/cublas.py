@@ -13,6 +13,7 @@ from torch import Tensor
 from benchmarks.peers import harness
 from moe_jax.bench.cases import Case
 from moe_jax.bench.results import Measurement
+from moe_jax.bench.timing import seconds_for
 
 
 class Cublas(harness.TorchContender):
@@ -42,4 +43,5 @@ class Cublas(harness.TorchContender):
             for actual, source, weight in zip(calls[0](), (x, a), (w1, w2), strict=True)
         )
         config = f"{active} experts x {rows} rows"
-        return Measurement(harness.time_calls(calls, self.device), error, config=config)
+        microseconds = harness.time_calls(calls, self.device, seconds_for(case.tokens))
+        return Measurement(microseconds, error, config=config)

@@ -19,7 +19,6 @@ from torch import Tensor
 
 from moe_jax.bench.cases import Case, Shape
 from moe_jax.bench.choices import choices
-from moe_jax.bench.timing import SECONDS
 
 # Largest accepted relative L2 error. The reference uses the dequantized weights, so this
 # covers the kernels' own rounding and, for fp8_block, the quantization of activations.
@@ -101,9 +100,7 @@ def checked_error(actual: Tensor, expected: Tensor, scheme: str) -> float:
     return round(error, 5)
 
 
-def time_calls(
-    calls: Sequence[Callable[[], object]], device: str, seconds: float = SECONDS
-) -> float:
+def time_calls(calls: Sequence[Callable[[], object]], device: str, seconds: float) -> float:
     """Microseconds per call: the median replay of one CUDA graph that holds all ``calls``."""
     if device == "cpu":
         began = time.perf_counter()
@@ -130,5 +127,5 @@ def time_calls(
         torch.cuda.synchronize()
         return [marks[i].elapsed_time(marks[i + 1]) for i in range(count)]
 
-    count = min(max(int(seconds * 1e3 / replay_ms(1)[0]), 3), 500)
+    count = min(max(int(seconds * 1e3 / replay_ms(1)[0]), 3), 2000)
     return round(statistics.median(replay_ms(count)) * 1e3 / len(calls), 2)

@@ -20,6 +20,7 @@ from benchmarks.peers import harness
 from benchmarks.peers.harness import Batch
 from moe_jax.bench.cases import Case
 from moe_jax.bench.results import Measurement
+from moe_jax.bench.timing import seconds_for
 
 
 def swiglu(h: Tensor) -> Tensor:
@@ -113,7 +114,8 @@ class TorchGrouped(harness.TorchContender):
             for actual, wanted in zip(calls[0](), expected, strict=True)
         )
         del expected
-        return Measurement(harness.time_calls(calls, self.device), error, config="compiled glue")
+        microseconds = harness.time_calls(calls, self.device, seconds_for(case.tokens))
+        return Measurement(microseconds, error, config="compiled glue")
 
     def _inputs(self, case: Case) -> list[tuple[Tensor, Tensor, Batch, Tensor | None]]:
         w1, w2 = harness.make_weights(case.shape, self.device)

@@ -7,6 +7,8 @@ expert should not touch is selected away, going in and coming out: zero times Na
 import dataclasses
 import functools
 import math
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +19,7 @@ from moe_jax.backends.base import Backend, Options
 from moe_jax.experts import Experts, Matrices, as_dense
 from moe_jax.quant.activations import quantize_rows, round_rows
 from moe_jax.quant.array import QuantizedArray, with_input_scale
+from moe_jax.quant.loop import as_bytes, from_bytes, map_stack
 from moe_jax.quant.schemes import SCHEMES
 from moe_jax.routing.record import Routing
 
@@ -55,26 +58,24 @@ def _layer(x: Float[Array, "T H"], routing: Routing, experts: Experts, options: 
     w2 = experts.w2
     if isinstance(w2, QuantizedArray) and w2.scheme == "fp8_tensor" and w2.input_scale is None:
         # One scale serves the activations of all experts, so it takes a pass of its own.
-        peaks = jax.lax.map(lambda step: jnp.abs(activations(*step)).max(), (indices, experts))
+        peaks = map_stack(lambda step: jnp.abs(activations(*step)).max(), (indices, experts))
         scale = quantize_rows(jax.lax.stop_gradient(peaks)[None], w2)[1]
         experts = dataclasses.replace(experts, w2=with_input_scale(w2, scale))
 
     shape = x.shape if options.combine else (*routing.ids.shape, x.shape[1])
-    total, _ = jax.lax.scan(
-        lambda total, step: (total + answer(*step), None),
-        jnp.zeros_like(x, jnp.float32, shape),
-        (indices, experts),
+    return _sum_over(answer, (indices, experts), jnp.zeros_like(x, jnp.float32, shape)).astype(
+        x.dtype
     )
-    return total.astype(x.dtype)
 
 
 def _activate(activation: Activation, h: Float[Array, "parts ..."]) -> Array:
-    function = {
+    functions: dict[str, Callable[[Array], Array]] = {
         "silu": jax.nn.silu,
         "gelu": functools.partial(jax.nn.gelu, approximate=False),
         "gelu_tanh": functools.partial(jax.nn.gelu, approximate=True),
         "relu2": lambda h: jax.nn.relu(h) ** 2,
-    }[activation.name]
+    }
+    function = functions[activation.name]
     if not activation.gated:
         return function(h[0])
     gate, up, limit = h[0], h[1], activation.limit
@@ -108,12 +109,15 @@ def _matmul(
         dense = dense.reshape(-1, lhs.shape[1]).T if transpose_rhs else dense
         return _only(inside, _einsum("mk,kn->mn", _only(inside, rows), dense))
 
-    total, _ = jax.lax.scan(
-        lambda total, step: (total + product(*step), None),
-        jnp.zeros_like(rows, shape=(len(lhs), math.prod(rhs.shape[1:]) // lhs.shape[1])),
-        (rhs, bounds[:-1], bounds[1:]),
-    )
-    return total.astype(dtype)
+    zeros = jnp.zeros_like(rows, shape=(len(lhs), math.prod(rhs.shape[1:]) // lhs.shape[1]))
+    return _sum_over(product, (rhs, bounds[:-1], bounds[1:]), zeros).astype(dtype)
+
+
+def _sum_over(term: Callable[..., Array], stacks: tuple[Any, ...], zeros: Array) -> Array:
+    def add(total: Array, step: tuple[Any, ...]) -> tuple[Array, None]:
+        return total + term(*from_bytes(step, stacks)), None
+
+    return jax.lax.scan(add, zeros, as_bytes(stacks))[0]
 
 
 def _rounded(rows: Float[Array, "... K"], matrices: Matrices) -> Float[Array, "... K"]:

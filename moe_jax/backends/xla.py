@@ -27,6 +27,7 @@ from moe_jax.plan import (
 )
 from moe_jax.quant.activations import round_rows
 from moe_jax.quant.array import QuantizedArray
+from moe_jax.quant.loop import as_bytes, from_bytes
 from moe_jax.quant.schemes import SCHEMES
 from moe_jax.routing.record import Routing
 
@@ -36,7 +37,9 @@ Rows = TypeVar("Rows")
 Weights = TypeVar("Weights")
 
 
-def _layer(x: Float[Array, "T H"], routing: Routing, experts: Experts, options: Options) -> Array:
+def xla_layer(
+    x: Float[Array, "T H"], routing: Routing, experts: Experts, options: Options
+) -> Array:
     plan = _plan(routing.ids, len(experts.w2))
     affine = functools.partial(_affine, dtype=x.dtype, precision=layer_precision(x.dtype))
 
@@ -69,7 +72,9 @@ def _matmul(
 ) -> Float[Array, "M N"]:
     def product(rows: Array, matrix: Matrices) -> Array:
         matrix = matrix if transpose_rhs else as_dense(matrix, lhs.dtype).T
-        return _affine(rows, matrix, None, lhs.dtype, precision).reshape(len(rows), -1).astype(dtype)
+        return (
+            _affine(rows, matrix, None, lhs.dtype, precision).reshape(len(rows), -1).astype(dtype)
+        )
 
     plan = _plan(group_of(jnp.arange(len(lhs)), bounds)[:, None], len(rhs))
     products = _map_blocks(product, _rounded_for(rhs, permute(lhs, plan), plan), rhs, plan)
@@ -106,18 +111,20 @@ def _map_blocks(
 ) -> Float[Array, "P N"]:
     """Apply `function` to each block of `rows` [P, ...] and its expert of `weights` [E, ...]."""
 
+    stacks = as_bytes(weights)
+
     @jax.checkpoint  # Or the backward pass would keep a copy of the weights for each block.
     def one_block(step: tuple[Rows, Array]) -> Array:
         block, expert = step
 
         def pick(stack: Array) -> Array:  # An unused block must not see an idle expert's NaNs.
             mine = jax.lax.dynamic_index_in_dim(stack, expert, keepdims=False)
-            return jnp.where(expert < len(stack), mine, jnp.zeros_like(mine))
+            return jnp.where(expert < len(stack), mine, 0)
 
-        return function(block, jax.tree.map(pick, weights))
+        return function(block, from_bytes(jax.tree.map(pick, stacks), weights))
 
     blocks = jax.tree.map(lambda array: array.reshape(-1, plan.block_size, *array.shape[1:]), rows)
     return jnp.concatenate(jax.lax.map(one_block, (blocks, plan.block_experts)))
 
 
-XLA = Backend("xla", _matmul, layer=_layer, schemes=tuple(SCHEMES))
+XLA = Backend("xla", _matmul, layer=xla_layer, schemes=tuple(SCHEMES))

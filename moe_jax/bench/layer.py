@@ -12,6 +12,7 @@ from jaxtyping import Array, Float, PyTree
 from moe_jax import Experts, Routing, choose_backend, fused_moe, quantize
 from moe_jax.bench.cases import DTYPES, TOLERANCE, Case
 from moe_jax.bench.choices import choices
+from moe_jax.bench.timing import seconds_for
 from moe_jax.bench.trial import Work
 from moe_jax.experts import as_dense
 
@@ -51,6 +52,7 @@ def _work(case: Case, layer: Layer, config: str) -> Work:
         reference=functools.partial(_step, reference),
         tolerance=TOLERANCE[case.scheme],
         config=config,
+        seconds=seconds_for(case.tokens),
     )
 
 

@@ -10,9 +10,16 @@ from jaxtyping import Array, PyTree
 
 Step = Callable[[PyTree, PyTree], PyTree]  # (weights, batch) -> outputs
 
-SECONDS = 0.4  # A GPU that is limited by power runs a burst faster, then overcorrects.
-_SAMPLES = 10
+SECONDS = 0.1
+_SAMPLES = 20
 _FEWEST_SAMPLES = 3
+
+
+def seconds_for(tokens: int) -> float:
+    """How long to time. Large batches reach the card's power limit, and there an H100's clock dips
+    by a sixth about once a second: a shorter median would depend on where it fell.
+    """
+    return SECONDS if tokens <= 128 else 1.0
 
 
 def rotated(step: Step) -> Callable[[PyTree, Sequence[PyTree]], list[PyTree]]:
@@ -34,8 +41,8 @@ def rotated(step: Step) -> Callable[[PyTree, Sequence[PyTree]], list[PyTree]]:
     return run
 
 
-def microseconds(launch: Callable[[], PyTree]) -> float:
-    """The median time of `launch` over at least `SECONDS` of back-to-back work."""
+def microseconds(launch: Callable[[], PyTree], seconds: float = SECONDS) -> float:
+    """The median time of `launch` over at least `seconds` of back-to-back work."""
 
     def enqueue(count: int) -> Array:
         """One array is enough to wait on. Dropping the rest lets launches reuse the memory."""
@@ -48,12 +55,12 @@ def microseconds(launch: Callable[[], PyTree]) -> float:
         return time.perf_counter()
 
     warm = finish(enqueue(1))
-    count = max(1, round(SECONDS / _SAMPLES / (finish(enqueue(1)) - warm)))
+    count = max(1, round(seconds / _SAMPLES / (finish(enqueue(1)) - warm)))
 
     # The next sample is queued before this one is awaited, so the device never runs dry.
     running = enqueue(count)
     ends: list[float] = []
-    while len(ends) <= _FEWEST_SAMPLES or ends[-1] - ends[0] < SECONDS:
+    while len(ends) <= _FEWEST_SAMPLES or ends[-1] - ends[0] < seconds:
         queued = enqueue(count)
         ends.append(finish(running))
         running = queued

@@ -10,7 +10,7 @@ from jax.stages import Compiled
 from jaxtyping import Array, Float, PyTree
 
 from moe_jax.bench.results import Measurement, describe
-from moe_jax.bench.timing import Step, microseconds, rotated
+from moe_jax.bench.timing import SECONDS, Step, microseconds, rotated
 from moe_jax.experts import Matrices
 from moe_jax.quant.array import QuantizedArray
 
@@ -32,6 +32,7 @@ class Work(NamedTuple):
         reference: the same outputs reached another way. It is given float32 inputs.
         tolerance: the largest relative L2 error that any of the outputs may have.
         config: how the step is done, for the record.
+        seconds: how long to time it.
     """
 
     draw: Callable[[], tuple[PyTree, Sequence[PyTree]]]
@@ -39,6 +40,7 @@ class Work(NamedTuple):
     reference: Step
     tolerance: float
     config: str
+    seconds: float = SECONDS
 
 
 class Trial(NamedTuple):
@@ -115,8 +117,9 @@ def _measure(trial: Trial) -> Measurement:
     if error > trial.work.tolerance:
         raise ArithmeticError(f"relative L2 error {error:.3g} exceeds {trial.work.tolerance}")
     memory = trial.single.memory_analysis()
+    whole = microseconds(lambda: trial.rotated(weights, batches), trial.work.seconds)
     return Measurement(
-        microseconds=round(microseconds(lambda: trial.rotated(weights, batches)) / len(batches), 2),
+        microseconds=round(whole / len(batches), 2),
         error=error,
         scratch_bytes=None if memory is None else memory.temp_size_in_bytes,
         config=trial.work.config,

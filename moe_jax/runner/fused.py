@@ -9,11 +9,12 @@ from jax.sharding import PartitionSpec
 from jaxtyping import Array, Float
 
 from moe_jax.activation import Activation, as_activation
-from moe_jax.backends.base import Backend, Options
+from moe_jax.backends.base import Options
 from moe_jax.experts import Experts, cast_matrices, check_fit, in_parts
 from moe_jax.plan import check_row_count
 from moe_jax.routing.record import Routing, checked_ids
-from moe_jax.runner.registry import layer_problem, select
+from moe_jax.runner.passes import Inputs
+from moe_jax.runner.registry import Selected, layer_problem, select
 from moe_jax.runner.sharding import over_tokens
 from moe_jax.runner.staged import staged_layer
 from moe_jax.runner.stepped import stepped_layer
@@ -56,22 +57,23 @@ def fused_moe(
     x = jnp.asarray(x)
     check_fit(x, experts, gated=options.activation.gated)
     _check_routing(x, routing)
-    chosen, fallback = select(backend, layer_problem(x, experts), x)
-    return _run(x, routing, experts, options, chosen, fallback, fuse, token_spec)
+    selected = select(backend, layer_problem(x, experts), x)
+    return _run(x, routing, experts, options, selected, fuse, token_spec)
 
 
 # A jit of its own lets a model's like layers share one trace and one set of kernels.
-@functools.partial(jax.jit, static_argnums=(3, 4, 5, 6, 7))
+@functools.partial(jax.jit, static_argnums=(3, 4, 5, 6))
 def _run(
     x: Array,
     routing: Routing,
     experts: Experts,
     options: Options,
-    backend: Backend,
-    fallback: Backend | None,
+    selected: Selected,
     fuse: bool,
     token_spec: PartitionSpec | None,
 ) -> Array:
+    backend = selected.backend
+
     def local(per_token: tuple[Array, Routing], experts: Experts) -> Array:
         x, routing = per_token
         *leading, hidden = x.shape
@@ -81,15 +83,19 @@ def _run(
         check_row_count(routing.ids.size)
         x, routing = jax.tree.map(lambda a: a.reshape(math.prod(leading), -1), per_token)
         if fuse and backend.steps is not None:
-            y = stepped_layer(backend.steps, fallback, x, routing, experts, options)
+            y = stepped_layer(
+                backend.steps, selected.fallback, Inputs(x, routing, experts), options
+            )
         elif fuse and backend.layer is not None:
             y = backend.layer(x, routing, experts, options)
         else:
-            y = staged_layer(backend, fallback, x, routing, experts, options)
+            y = staged_layer(selected, x, routing, experts, options)
         return y.reshape(shape)
 
     experts = cast_matrices(in_parts(experts, gated=options.activation.gated), x.dtype)
-    ids = routing.ids if routing.ids.dtype == jnp.int32 else checked_ids(routing.ids, len(experts.w2))
+    ids = (
+        routing.ids if routing.ids.dtype == jnp.int32 else checked_ids(routing.ids, len(experts.w2))
+    )
     routing = Routing(ids, routing.weights.astype(jnp.float32))
     return over_tokens(local, (x, routing), experts, token_spec)
 
@@ -98,7 +104,9 @@ def _check_routing(x: Array, routing: Routing) -> None:
     if not isinstance(routing, Routing):
         raise TypeError(f"routing must be a Routing(ids, weights), not {type(routing).__name__}.")
     ids, weights = routing.ids, routing.weights
-    if not jnp.issubdtype(ids.dtype, jnp.integer) or not jnp.issubdtype(weights.dtype, jnp.floating):
+    if not jnp.issubdtype(ids.dtype, jnp.integer) or not jnp.issubdtype(
+        weights.dtype, jnp.floating
+    ):
         raise TypeError(
             f"The routing's ids are {ids.dtype} and its weights {weights.dtype}; they must be "
             "integers and floats. The order is Routing(ids, weights)."

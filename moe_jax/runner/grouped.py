@@ -10,12 +10,12 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from moe_jax.activation import Activation, as_activation
-from moe_jax.backends.base import Backend, Problem
+from moe_jax.backends.base import Problem
 from moe_jax.experts import Experts, cast_matrices, check_fit, in_parts
 from moe_jax.plan import check_row_count, group_bounds
 from moe_jax.routing.record import checked_ids
 from moe_jax.runner.matmul import differentiable_matmul
-from moe_jax.runner.registry import layer_problem, select
+from moe_jax.runner.registry import Selected, layer_problem, select
 from moe_jax.runner.sharding import on_every_device
 from moe_jax.runner.staged import staged_mlp
 
@@ -61,9 +61,9 @@ def grouped_matmul(
     operand_dtype = jnp.result_type(lhs, rhs)
     dtype = jnp.dtype(preferred_element_type or operand_dtype)
     problem = Problem(operand_dtype, dtype, len(rhs), (rhs.shape[1], rhs.shape[2]))
-    chosen, fallback = select(backend, problem, lhs)
+    selected = select(backend, problem, lhs)
     operands = lhs.astype(operand_dtype), rhs.astype(operand_dtype), group_sizes, offset
-    out = _run_matmul(*operands, chosen, fallback, transpose_rhs, dtype, precision)
+    out = _run_matmul(*operands, selected, transpose_rhs, dtype, precision)
     return out if out_sharding is None else jax.reshard(out, out_sharding)
 
 
@@ -92,18 +92,17 @@ def grouped_mlp(
     last = 2 if groups_as == "pairs" else len(experts.w2)
     if groups.shape[-1] != last:
         raise ValueError(f"groups has shape {groups.shape}; as {groups_as} it must end in {last}.")
-    chosen, fallback = select(backend, layer_problem(x, experts), x)
-    return _run_mlp(x, experts, groups, chosen, fallback, groups_as, activation)
+    selected = select(backend, layer_problem(x, experts), x)
+    return _run_mlp(x, experts, groups, selected, groups_as, activation)
 
 
-@functools.partial(jax.jit, static_argnums=(4, 5, 6, 7, 8))
+@functools.partial(jax.jit, static_argnums=(4, 5, 6, 7))
 def _run_matmul(
     lhs: Array,
     rhs: Array,
     group_sizes: Array,
     offset: Array,
-    backend: Backend,
-    fallback: Backend | None,
+    selected: Selected,
     transpose_rhs: bool,
     dtype: jnp.dtype,
     precision: jax.lax.PrecisionLike,
@@ -113,20 +112,17 @@ def _run_matmul(
             return jnp.zeros_like(lhs, dtype, (len(lhs), rhs.shape[1 if transpose_rhs else 2]))
         mine = offset.reshape(()).astype(jnp.int32) + jnp.arange(len(rhs) + 1)
         bounds = _bounds(group_sizes, len(lhs))[jnp.clip(mine, 0, len(group_sizes))]
-        return differentiable_matmul(
-            backend, fallback, lhs, rhs, bounds, transpose_rhs, dtype, precision
-        )
+        return differentiable_matmul(selected, lhs, rhs, bounds, transpose_rhs, dtype, precision)
 
     return on_every_device(local, lhs, rhs, group_sizes, offset)
 
 
-@functools.partial(jax.jit, static_argnums=(3, 4, 5, 6))
+@functools.partial(jax.jit, static_argnums=(3, 4, 5))
 def _run_mlp(
     x: Array,
     experts: Experts,
     groups: Array,
-    backend: Backend,
-    fallback: Backend | None,
+    selected: Selected,
     groups_as: str,
     activation: Activation,
 ) -> Array:
@@ -134,7 +130,7 @@ def _run_mlp(
         if len(x) == 0:
             return x
         bounds = _bounds(_counts(groups, groups_as, len(experts.w2)), len(x))
-        return staged_mlp(backend, fallback, x, bounds, experts, activation, None)
+        return staged_mlp(selected, x, bounds, experts, activation, None)
 
     experts = cast_matrices(in_parts(experts, gated=activation.gated), x.dtype)
     return on_every_device(local, x, experts, groups)

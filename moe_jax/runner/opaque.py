@@ -14,9 +14,9 @@ Tree = TypeVar("Tree")
 
 
 def run_opaque(
-    kernels: Callable[..., Any], fallback: Callable[..., Any] | None, *arguments: Any
+    fallback: bool, kernels: Callable[..., Any], spare: Callable[..., Any], *arguments: Any
 ) -> Any:
-    """`kernels(*arguments)`, or `fallback(*arguments)` if there is one and no GPU to compile for.
+    """`kernels(*arguments)`; or, with `fallback`, `spare(*arguments)` if compiled for no GPU.
 
     The arguments must vary alike over any mapped mesh axes, and so will the results.
     Under `vmap`, the examples run one after another. The caller supplies the derivative.
@@ -27,9 +27,9 @@ def run_opaque(
         return lambda *inputs: jax.tree.map(lambda out: vary_over(out, axes), function(*inputs))
 
     def run(*inputs: Any) -> Any:
-        if fallback is None:
+        if not fallback:
             return marked(kernels)(*inputs)
-        return jax.lax.platform_dependent(*inputs, cuda=marked(kernels), default=marked(fallback))
+        return jax.lax.platform_dependent(*inputs, cuda=marked(kernels), default=marked(spare))
 
     guarded = jax.custom_jvp(lambda *inputs: _looping_under_vmap(run)(*inputs))
     guarded.defjvp(lambda *_: _refuse("second derivatives"))

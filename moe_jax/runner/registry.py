@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import warnings
 from collections.abc import Callable
+from typing import NamedTuple
 
 from jaxtyping import Array
 
@@ -35,6 +36,13 @@ class Choice:
     reason: str
 
 
+class Selected(NamedTuple):
+    """The backend for a call, and whether XLA should stand in if it is compiled for no GPU."""
+
+    backend: Backend
+    fallback: bool = False
+
+
 def register_backend(backend: Backend) -> None:
     """Make `backend.name` a value of every call's `backend` argument."""
     if not isinstance(backend, Backend):
@@ -59,15 +67,13 @@ def layer_problem(x: Array, experts: Experts) -> Problem:
     return Problem(x.dtype, x.dtype, count, (hidden, inner), experts.scheme)
 
 
-def select(name: str, problem: Problem, x: Array) -> tuple[Backend, Backend | None]:
-    """The backend for a call on `x`, and the one to use should it be compiled for no GPU."""
+def select(name: str, problem: Problem, x: Array) -> Selected:
     device = device_of(x)
     choice = _choose(name, problem, device)
     if name == "auto" and choice.name == XLA.name and device.is_gpu:
         _warn_once(f"moe_jax is using its slow xla backend: {choice.reason}.")
     # Under jit, arrays that live on the CPU look just like those on the default GPU.
-    needs_fallback = name == "auto" and choice.name != XLA.name
-    return _BACKENDS[choice.name](), XLA if needs_fallback else None
+    return Selected(_BACKENDS[choice.name](), name == "auto" and choice.name != XLA.name)
 
 
 def _choose(name: str, problem: Problem, device: Device) -> Choice:

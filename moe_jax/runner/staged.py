@@ -6,18 +6,18 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from moe_jax.activation import Activation, activate
-from moe_jax.backends.base import Backend, Options, layer_precision
+from moe_jax.backends.base import Options, layer_precision
 from moe_jax.backends.xla import XLA
 from moe_jax.experts import Experts, Matrices
 from moe_jax.plan import group_bounds, make_plan, permute, take_rows, unpermute
 from moe_jax.quant.array import QuantizedArray
 from moe_jax.routing.record import Routing
 from moe_jax.runner.matmul import differentiable_matmul
+from moe_jax.runner.registry import Selected
 
 
 def staged_layer(
-    backend: Backend,
-    fallback: Backend | None,
+    selected: Selected,
     x: Float[Array, "T H"],
     routing: Routing,
     experts: Experts,
@@ -27,13 +27,12 @@ def staged_layer(
     on_input = options.weight_on_input
     row_weights = take_rows(routing.weights.ravel(), plan.row_slots) if on_input else None
     rows, bounds = permute(x, plan), group_bounds(plan.counts)
-    answers = staged_mlp(backend, fallback, rows, bounds, experts, options.activation, row_weights)
+    answers = staged_mlp(selected, rows, bounds, experts, options.activation, row_weights)
     return unpermute(answers, plan, None if on_input else routing.weights, combine=options.combine)
 
 
 def staged_mlp(
-    backend: Backend,
-    fallback: Backend | None,
+    selected: Selected,
     rows: Float[Array, "M H"],
     bounds: Int[Array, " E+1"],
     experts: Experts,
@@ -44,8 +43,7 @@ def staged_mlp(
     count, parts, inner, hidden = experts.w13.shape
     matmul = functools.partial(
         differentiable_matmul,
-        backend,
-        fallback,
+        selected,
         bounds=bounds,
         transpose_rhs=True,
         dtype=rows.dtype,
@@ -60,7 +58,7 @@ def staged_mlp(
         ones = jnp.ones_like(out, shape=(len(rows), 1))
         columns = bias.reshape(count, -1, 1).astype(out.dtype)
         return out + differentiable_matmul(
-            XLA, None, ones, columns, bounds, True, out.dtype, layer_precision(out.dtype)
+            Selected(XLA), ones, columns, bounds, True, out.dtype, layer_precision(out.dtype)
         )
 
     w13 = experts.w13

@@ -1,195 +1,104 @@
-"""The layer composed from a backend's fused steps, with a backward pass of the same steps.
-
-The forward pass keeps x, the routing and the pre-activation h, never the [T·k, H] answers.
-With dY gathered by slot and w the slot's weight, the backward pass is
-
-    dh, dw, a′ = hidden_gradient(dY·w2, h, w)      a′ is the activation as w2's gradient needs it
-    dw2 = dYᵀ·a′        dw13 = dhᵀ·x        dx = Σ over a token's slots of dh·w13
-"""
+"""The two passes of a backend with fused steps, tied together for `grad`, `vmap` and `remat`."""
 
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 from jax.custom_derivatives import custom_vjp_primal_tree_values
-from jaxtyping import Array, Float
+from jaxtyping import Array
 
-from moe_jax.backends.base import Backend, Options, Order, Steps
-from moe_jax.backends.xla import XLA
+from moe_jax.backends.base import Options, Steps
+from moe_jax.backends.xla import xla_layer
 from moe_jax.experts import Experts
-from moe_jax.plan import collect, take_rows
-from moe_jax.routing.record import Routing, checked_ids
+from moe_jax.routing.record import Routing
+from moe_jax.runner import passes
 from moe_jax.runner.opaque import reverse_mode_only, run_opaque
-
-_NARROWEST = 8  # The fewest columns that a step takes.
-
-
-class _Inputs(NamedTuple):
-    x: Float[Array, "T H"]
-    routing: Routing
-    experts: Experts
+from moe_jax.runner.passes import Inputs, Saved
 
 
-class _Saved(NamedTuple):
-    order: Order
-    hidden: Float[Array, "parts n I"] | None
-
-
-@jax.tree_util.register_static
+@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class _Wanted:
-    """Which gradients the caller asked for."""
-
-    x: bool
-    weights: bool
-    w13: bool
-    w2: bool
-    b13: bool
-    b2: bool
-
-    @classmethod
-    def of(cls, inputs: Any) -> "_Wanted":
-        x, routing, experts = inputs
-        trees = (x, routing.weights, experts.w13, experts.w2, experts.b13, experts.b2)
-        return cls(*(any(leaf.perturbed for leaf in jax.tree.leaves(tree)) for tree in trees))
+class _Residuals:
+    inputs: Inputs
+    saved: Saved
+    wanted: frozenset[str] = dataclasses.field(metadata={"static": True})
 
 
-def stepped_layer(
-    steps: Steps,
-    fallback: Backend | None,
-    x: Float[Array, "T H"],
-    routing: Routing,
-    experts: Experts,
-    options: Options,
-) -> Array:
-    is_quantised = experts.scheme is not None
+def stepped_layer(steps: Steps, fallback: bool, inputs: Inputs, options: Options) -> Array:
+    """With `fallback`, XLA stands in for both passes where they are compiled for no GPU."""
+    run = functools.partial(run_opaque, fallback)
+    # Kernels read quantised matrices along one axis only, so XLA carries gradients through them.
+    has_backward = inputs.experts.scheme is None
+    forward = functools.partial(passes.forward, steps, options)
 
-    def spare(inputs: _Inputs) -> Array:
-        assert XLA.layer is not None
-        return XLA.layer(*inputs, options)
+    def by_xla(inputs: Inputs) -> Array:
+        return xla_layer(*inputs, options)
 
-    def infer(inputs: _Inputs) -> Array:
-        return run_opaque(
-            lambda inputs: _forward(steps, options, False, inputs)[0], fallback and spare, inputs
-        )
+    def forward_by_xla(inputs: Inputs) -> tuple[Array, Saved]:
+        unused = jax.eval_shape(functools.partial(forward, has_backward), inputs)[1]
+        return by_xla(inputs), jax.tree.map(lambda a: jnp.zeros(a.shape, a.dtype), unused)
 
-    def train(primals: Any) -> tuple[Array, tuple[_Wanted, _Inputs, _Saved]]:
+    def backward_by_xla(wanted: frozenset[str], inputs: Inputs, _: Saved, dy: Array) -> Any:
+        grads = _by_name(jax.vjp(by_xla, inputs)[1](dy)[0])
+        return {name: grads[name] for name in wanted}
+
+    def infer(inputs: Inputs) -> Array:
+        return run(lambda inputs: forward(False, inputs)[0], by_xla, inputs)
+
+    def train(primals: Any) -> tuple[Array, _Residuals]:
         inputs = custom_vjp_primal_tree_values(primals)
-        forward = functools.partial(_forward, steps, options, not is_quantised)
+        y, (order, hidden) = run(functools.partial(forward, has_backward), forward_by_xla, inputs)
+        saved = Saved(_named(order, "moe_plan"), _named(hidden, "moe_hidden"))
+        return y, _Residuals(inputs, saved, _perturbed(primals))
 
-        def spare_forward(inputs: _Inputs) -> tuple[Array, _Saved]:
-            unused = jax.eval_shape(forward, inputs)[1]
-            return spare(inputs), jax.tree.map(lambda a: jnp.zeros(a.shape, a.dtype), unused)
-
-        y, (order, hidden) = run_opaque(forward, fallback and spare_forward, inputs)
-        order = jax.tree.map(lambda array: checkpoint_name(array, "moe_plan"), order)
-        saved = _Saved(order, None if is_quantised else checkpoint_name(hidden, "moe_hidden"))
-        return y, (_Wanted.of(primals), inputs, saved)
-
-    def pull_back(residuals: tuple[_Wanted, _Inputs, _Saved], dy: Array) -> tuple[_Inputs]:
-        wanted, inputs, saved = residuals
-
-        def spare_backward(inputs: _Inputs, _: _Saved, dy: Array) -> dict[str, Array]:
-            dx, drouting, dexperts = jax.vjp(spare, inputs)[1](dy)[0]
-            grads = {"x": dx, "weights": drouting.weights, **vars(dexperts)}
-            return {name: grad for name, grad in grads.items() if getattr(wanted, name)}
-
-        if is_quantised:  # Kernels read quantised matrices along one axis only.
-            grad = spare_backward(inputs, saved, dy).get
-        else:
-            backward = functools.partial(_backward, steps, options, wanted)
-            grad = run_opaque(backward, fallback and spare_backward, inputs, saved, dy).get
+    def pull_back(residuals: _Residuals, dy: Array) -> tuple[Inputs]:
+        arguments = residuals.inputs, residuals.saved, dy
+        spare = functools.partial(backward_by_xla, residuals.wanted)
+        kernels = functools.partial(passes.backward, steps, options, residuals.wanted)
+        grad: Any = (run(kernels, spare, *arguments) if has_backward else spare(*arguments)).get
         dexperts = Experts(grad("w13"), grad("w2"), grad("b13"), grad("b2"))
-        return (_Inputs(grad("x"), Routing(None, grad("weights")), dexperts),)  # type: ignore[arg-type]
+        return (Inputs(grad("x"), Routing(grad("ids"), grad("weights")), dexperts),)
 
     layer = jax.custom_vjp(lambda inputs: _merging_under_vmap(infer)(inputs))
     layer.defvjp(train, pull_back, symbolic_zeros=True)
-    return layer(reverse_mode_only(_Inputs(x, routing, experts)))
+    return layer(reverse_mode_only(inputs))
 
 
-def _merging_under_vmap(infer: Callable[[_Inputs], Array]) -> Callable[[_Inputs], Array]:
+def _by_name(inputs: Inputs) -> dict[str, Any]:
+    return {"x": inputs.x, "weights": inputs.routing.weights, **vars(inputs.experts)}
+
+
+def _perturbed(primals: Any) -> frozenset[str]:
+    """The names of the inputs whose gradients the caller asked for."""
+    leaves = {name: jax.tree.leaves(tree) for name, tree in _by_name(primals).items()}
+    return frozenset(name for name in leaves if any(leaf.perturbed for leaf in leaves[name]))
+
+
+def _named(tree: Any, name: str) -> Any:
+    return jax.tree.map(lambda array: checkpoint_name(array, name), tree)
+
+
+def _merging_under_vmap(infer: Callable[[Inputs], Array]) -> Callable[[Inputs], Array]:
     """Examples that share their experts are simply more tokens."""
     wrapped = jax.custom_batching.custom_vmap(infer)
 
     @wrapped.def_vmap
-    def rule(size: int, batched: list[Any], inputs: _Inputs) -> tuple[Array, bool]:
+    def rule(size: int, batched: list[Any], inputs: Inputs) -> tuple[Array, bool]:
         (flags,) = batched
-        if any(jax.tree.leaves(flags.experts)):
-            return jax.vmap(infer, [jax.tree.map(lambda flag: 0 if flag else None, flags)])(inputs), True
+        shares_scale = inputs.experts.scheme == "fp8_tensor"  # Among all the tokens of a call.
+        if any(jax.tree.leaves(flags.experts)) or shares_scale:
+            axes = jax.tree.map(lambda flag: 0 if flag else None, flags)
+            return jax.vmap(infer, [axes])(inputs), True
 
         def merged(array: Array, flag: bool) -> Array:
             return jnp.concatenate(array if flag else jax.lax.broadcast(array, (size,)))
 
         x, routing = jax.tree.map(merged, inputs[:2], flags[:2])
-        y = wrapped(_Inputs(x, routing, inputs.experts))
+        y = wrapped(Inputs(x, routing, inputs.experts))
         return y.reshape(size, -1, *y.shape[1:]), True
 
     return wrapped
-
-
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def _forward(
-    steps: Steps, options: Options, keep_hidden: bool, inputs: _Inputs
-) -> tuple[Array, _Saved]:
-    x, routing, experts = inputs
-    before, after = (routing.weights, None) if options.weight_on_input else (None, routing.weights)
-    order = steps.sort(routing.ids, experts)
-    a, hidden = steps.up(x, order, experts, options.activation, before, keep_hidden)
-    answers = steps.project(a, order, experts.w2, experts.b2, transpose=True)
-    return collect(answers, order.slot_rows, after, combine=options.combine), _Saved(order, hidden)
-
-
-def _backward(
-    steps: Steps,
-    options: Options,
-    wanted: _Wanted,
-    inputs: _Inputs,
-    saved: _Saved,
-    dy: Float[Array, "T *k H"],
-) -> dict[str, Array]:
-    (x, routing, experts), (order, hidden) = inputs, saved
-    count, parts, inner, width = experts.w13.shape
-    source = dy.reshape(-1, width)
-    assert hidden is not None
-    dh, dweight, scaled = steps.hidden_gradient(
-        source, order, experts.w2, hidden, routing.weights, options, wanted.w2
-    )
-
-    grads = {}
-    if wanted.x:
-        w13 = experts.w13.reshape(count, parts * inner, width)
-        rows = steps.project(dh, order, w13, None, transpose=False)
-        grads["x"] = collect(rows, order.slot_rows, None, combine=True)
-    if wanted.weights:
-        grads["weights"] = take_rows(dweight, order.slot_rows)
-        if experts.b2 is not None and not options.weight_on_input:
-            grads["weights"] += _bias_share(dy, routing, experts.b2)
-    if wanted.w13:
-        grads["w13"] = steps.outer(dh, x, order, transpose=False).reshape(experts.w13.shape)
-    if scaled is not None:
-        grads["w2"] = steps.outer(scaled, source, order, transpose=True)
-    # A bias is the weight of an input that is always one, or w for a weighted b2.
-    if wanted.b13 and experts.b13 is not None:
-        sums = steps.outer(dh, jnp.ones_like(x, shape=(len(x), _NARROWEST)), order, transpose=False)
-        grads["b13"] = sums[..., 0].reshape(experts.b13.shape).astype(experts.b13.dtype)
-    if wanted.b2 and experts.b2 is not None:
-        factors = jnp.ones_like(x, shape=(len(dh), _NARROWEST))
-        if not options.weight_on_input:
-            factors *= take_rows(routing.weights.ravel(), order.row_slots)[:, None].astype(x.dtype)
-        sums = steps.outer(factors, source, order, transpose=False)
-        grads["b2"] = sums[:, 0].astype(experts.b2.dtype)
-    return grads
-
-
-def _bias_share(
-    dy: Float[Array, "T *k H"], routing: Routing, b2: Float[Array, "E H"]
-) -> Float[Array, "T k"]:
-    """⟨dY, b2[e]⟩ for each slot."""
-    ids = checked_ids(routing.ids, len(b2))
-    per_slot = dy.reshape(len(dy), -1, dy.shape[-1]).astype(jnp.float32)
-    shares = (per_slot * b2.at[ids].get(mode="clip").astype(jnp.float32)).sum(-1)
-    return jnp.where(ids < len(b2), shares, 0)

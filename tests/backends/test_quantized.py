@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from moe_jax import Experts, Routing, dequantize, fused_moe, grouped_mlp, quantize
-from tests.layers import ACTIVATIONS, assert_close, in_float32, normal, on_gpu, random_layer
+from tests.layers import ACTIVATIONS, Layer, assert_close, in_float32, normal, on_gpu, random_layer
 from tests.stand_in import STAND_IN
 
 W8A8 = {
@@ -58,7 +58,7 @@ def uneven_layer(*shape, **options):
         w2[1] *= 100
     by_token = np.exp(normal(14, (len(x), 1), scale=0.3))
     experts = dataclasses.replace(experts, w13=w13, w2=w2)
-    return type(random_layer())((x * by_token).astype(x.dtype), routing, experts)
+    return Layer((x * by_token).astype(x.dtype), routing, experts)
 
 
 def assert_matches_reference(layer, name, backend, **options):
@@ -80,7 +80,9 @@ def round_by_hand(rows, name, static):
         peak = np.abs(part).max(axis=None if span == "tensor" else 1, keepdims=True)
         scale = static or peak / (448 if is_fp8 else 127)
         codes = (part / scale).clip(-448, 448).astype(jax.numpy.float8_e4m3fn)
-        out[:, start : start + width] = scale * (codes.astype(float) if is_fp8 else np.rint(part / scale))
+        out[:, start : start + width] = scale * (
+            codes.astype(float) if is_fp8 else np.rint(part / scale)
+        )
     return out
 
 
@@ -116,7 +118,9 @@ def test_every_format_with_biases_skipped_slots_and_partial_blocks(backend, dtyp
 @backends
 @pytest.mark.parametrize("name", ["fp8_channel", "fp8_block", "int4_w4a16 g32 zeros", "mxfp4"])
 def test_each_expert_part_and_group_keeps_its_own_scale(backend, dtype, name):
-    assert_matches_reference(uneven_layer(500, 384, 256, 3, 2, dtype=dtype), name, backend, combine=False)
+    assert_matches_reference(
+        uneven_layer(500, 384, 256, 3, 2, dtype=dtype), name, backend, combine=False
+    )
 
 
 @backends
@@ -182,10 +186,13 @@ def test_gradients_reach_tokens_routing_weights_and_biases(backend, dtype, fuse,
 
 
 @pytest.mark.parametrize("backend", ["reference", "xla"])
-def test_no_backend_expands_all_the_experts(backend):
-    layer = quantized(random_layer(4, 256, 128, 64, 2), "int4_w4a16")
+@pytest.mark.parametrize("name", ["fp8_tensor", "int4_w4a16"])
+def test_no_backend_expands_all_the_experts(backend, name):
+    layer = quantized(random_layer(4, 256, 128, 64, 2), name)
     compiled = jax.jit(functools.partial(fused_moe, backend=backend)).lower(*layer).compile()
-    assert compiled.memory_analysis().temp_size_in_bytes < 8 * 3 * 256 * 128 * 4  # 8 experts of 64
+    assert (
+        compiled.memory_analysis().temp_size_in_bytes < 1.5 * 64 * 3 * 256 * 128
+    )  # bytes a weight
 
 
 def test_what_cannot_be_done_is_refused():

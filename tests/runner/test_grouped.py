@@ -93,7 +93,11 @@ def test_wild_sizes_stay_inside_the_rows(backend, dtype):
 
 @pytest.mark.parametrize(
     ("lhs_dtype", "rhs_dtype", "preferred"),
-    [("float32", "float32", None), ("bfloat16", "bfloat16", "float32"), ("bfloat16", "float32", None)],
+    [
+        ("float32", "float32", None),
+        ("bfloat16", "bfloat16", "float32"),
+        ("bfloat16", "float32", None),
+    ],
 )
 def test_it_stands_in_for_ragged_dot(lhs_dtype, rhs_dtype, preferred):
     arguments = normal(0, (9, 8), lhs_dtype), normal(1, (3, 8, 5), rhs_dtype), np.int32([4, 0, 3])
@@ -118,9 +122,17 @@ def test_grouped_mlp_takes_every_kind_of_group_list(backend, dtype):
 
     reference = lambda x, experts: fused_moe(x, routing, experts, backend="reference")  # noqa: E731
     expected = with_gradient(reference, *in_float32((x, experts)))
-    for form, groups in {"counts": [2, 0, 3], "ends": [2, 2, 5], "pairs": [[0, 2], [2, 3], [0, 0]]}.items():
-        run = functools.partial(grouped_mlp, groups=np.array(groups), groups_as=form, backend=backend)
-        assert_close(jax.jit(with_gradient, static_argnums=0)(run, x, experts), expected, TOLERANCE[dtype])
+    for form, groups in {
+        "counts": [2, 0, 3],
+        "ends": [2, 2, 5],
+        "pairs": [[0, 2], [2, 3], [0, 0]],
+    }.items():
+        run = functools.partial(
+            grouped_mlp, groups=np.array(groups), groups_as=form, backend=backend
+        )
+        assert_close(
+            jax.jit(with_gradient, static_argnums=0)(run, x, experts), expected, TOLERANCE[dtype]
+        )
 
 
 LHS, RHS, _ = operands(8, "float32")

@@ -43,7 +43,12 @@ def gathered_shapes(compiled):
 @pytest.mark.parametrize(("backend", "fuse"), PATHS)
 @pytest.mark.parametrize(
     ("types", "fsdp"),
-    [((EXPLICIT,) * 2, False), ((EXPLICIT,) * 2, True), ((AUTO,) * 2, True), ((EXPLICIT, AUTO), False)],
+    [
+        ((EXPLICIT,) * 2, False),
+        ((EXPLICIT,) * 2, True),
+        ((AUTO,) * 2, True),
+        ((EXPLICIT, AUTO), False),
+    ],
     ids=["explicit", "explicit-fsdp", "auto-fsdp", "mixed"],
 )
 def test_sharded_tokens_stay_where_they_are(backend, fuse, types, fsdp):
@@ -64,7 +69,9 @@ def test_sharded_tokens_stay_where_they_are(backend, fuse, types, fsdp):
 
 
 @pytest.mark.parametrize("kind", [EXPLICIT, AUTO])
-@pytest.mark.parametrize("spec", [P(("data", "model")), P("data", "model"), P("data", None, "model")], ids=str)
+@pytest.mark.parametrize(
+    "spec", [P(("data", "model")), P("data", "model"), P("data", None, "model")], ids=str
+)
 def test_the_mesh_is_found_from_the_arrays_alone(kind, spec):
     mesh = make_mesh(kind, kind)
     x = jax.device_put(LAYER.x, NamedSharding(mesh, spec))
@@ -80,7 +87,9 @@ def test_token_counts_that_an_automatic_mesh_does_not_divide():
 
 @pytest.mark.parametrize(("backend", "fuse"), [*PATHS, ("reference", True)])
 @pytest.mark.parametrize(
-    ("check_vma", "axes"), [(True, {"data", "model"}), (False, {"data", "model"}), (True, {"data"})], ids=str
+    ("check_vma", "axes"),
+    [(True, {"data", "model"}), (False, {"data", "model"}), (True, {"data"})],
+    ids=str,
 )
 def test_inside_a_callers_shard_map(backend, fuse, check_vma, axes):
     mesh = make_mesh(AUTO, AUTO)

@@ -31,7 +31,9 @@ def three_experts(experts):
 
 @all_backends
 @both_paths
-@pytest.mark.parametrize("axes", [(0, 0, None), (0, None, None), (0, 0, 0), (None, None, 0)], ids=str)
+@pytest.mark.parametrize(
+    "axes", [(0, 0, None), (0, None, None), (0, 0, 0), (None, None, 0)], ids=str
+)
 def test_vmap_and_vmap_of_grad_equal_a_loop(backend, dtype, fuse, axes):
     x, routing, experts = random_layer((3, 7), dtype=dtype)
     batched = (x, routing, three_experts(experts))
@@ -44,21 +46,30 @@ def test_vmap_and_vmap_of_grad_equal_a_loop(backend, dtype, fuse, axes):
         options = {"backend": backend, "fuse": fuse}
         return fused_moe(*inputs, **options), jax.grad(loss, (0, 2))(*inputs, **options)
 
-    inputs = [whole if axis == 0 else one for whole, one, axis in zip(batched, example(0), axes, strict=True)]
+    inputs = [
+        whole if axis == 0 else one
+        for whole, one, axis in zip(batched, example(0), axes, strict=True)
+    ]
     got = jax.jit(jax.vmap(functools.partial(both, backend), axes))(*inputs)
 
     reference = jax.jit(functools.partial(both, "reference"))
-    assert_close(got, stack([reference(*in_float32(example(i))) for i in range(3)]), TOLERANCE[dtype])
+    assert_close(
+        got, stack([reference(*in_float32(example(i))) for i in range(3)]), TOLERANCE[dtype]
+    )
 
 
 @all_backends
 def test_grad_of_nested_vmaps_sums_over_the_examples(backend, dtype):
     layer = random_layer((2, 3, 4), dtype=dtype)
-    mapped = jax.vmap(jax.vmap(functools.partial(loss, backend=backend), (0, 0, None)), (0, 0, None))
+    mapped = jax.vmap(
+        jax.vmap(functools.partial(loss, backend=backend), (0, 0, None)), (0, 0, None)
+    )
 
     got = jax.jit(jax.value_and_grad(lambda *inputs: mapped(*inputs).sum(), (0, 2)))(*layer)
 
-    assert_close(got[1], jax.grad(loss, (0, 2))(*in_float32(layer), backend="reference"), TOLERANCE[dtype])
+    assert_close(
+        got[1], jax.grad(loss, (0, 2))(*in_float32(layer), backend="reference"), TOLERANCE[dtype]
+    )
 
 
 @all_backends
@@ -86,7 +97,9 @@ def test_a_remat_policy_chooses_what_is_saved(backend, dtype):
     def saved_shapes(*names):
         policy = jax.checkpoint_policies.save_only_these_names(*names)
         run = jax.checkpoint(functools.partial(fused_moe, backend=backend), policy=policy)
-        pull_back = jax.eval_shape(lambda x, w: jax.vjp(lambda x, w: run(x, routing, w), x, w)[1], x, experts)
+        pull_back = jax.eval_shape(
+            lambda x, w: jax.vjp(lambda x, w: run(x, routing, w), x, w)[1], x, experts
+        )
         return {leaf.shape for leaf in jax.tree.leaves(pull_back)}
 
     assert (2, 57, 16) in saved_shapes("moe_hidden")
@@ -104,7 +117,11 @@ def test_donation_and_eval_shape(backend, dtype):
 
     assert donated.is_deleted()
     assert_close(y, run(x, routing, experts), 0)
-    assert jax.eval_shape(functools.partial(run, combine=False), x, routing, experts).shape == (19, 3, 24)
+    assert jax.eval_shape(functools.partial(run, combine=False), x, routing, experts).shape == (
+        19,
+        3,
+        24,
+    )
 
 
 @all_backends

@@ -13,7 +13,7 @@ from benchmarks.peers.sglang.weights import Layer
 from benchmarks.peers.sglang.wheel import KERNELS, load
 from moe_jax.bench.cases import Case, Shape
 from moe_jax.bench.results import Measurement, describe
-from moe_jax.bench.timing import SECONDS
+from moe_jax.bench.timing import SECONDS, seconds_for
 
 
 @functools.lru_cache(maxsize=1)
@@ -62,4 +62,5 @@ class SGLang(harness.TorchContender):
         # The winner is timed afresh, so that the figure is not the luckiest of several draws.
         best = min(times, key=times.__getitem__, default=shipped)
         as_shipped = f"{times[shipped]} µs" if shipped in times else "failed"
-        return trial(best, SECONDS)._replace(config=f"{best}; as shipped ({shipped}): {as_shipped}")
+        timed = trial(best, seconds_for(case.tokens))
+        return timed._replace(config=f"{best}; as shipped ({shipped}): {as_shipped}")

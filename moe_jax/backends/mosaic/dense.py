@@ -40,7 +40,9 @@ class DenseProduct(Product):
 
         def fill(step: Scalar, slot: Scalar) -> None:
             for part in range(self.parts):
-                window = refs.matrices_gmem.at[job.expert, part, features, pl.ds(step * depth, depth)]
+                window = refs.matrices_gmem.at[
+                    job.expert, part, features, pl.ds(step * depth, depth)
+                ]
                 place = by_rows(refs.a_smem).at[slot, pl.ds(part * self.width, self.width)]
                 plgpu.copy_gmem_to_smem(window, place, refs.ring.full.at[slot])
 

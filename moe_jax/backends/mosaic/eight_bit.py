@@ -1,19 +1,18 @@
 """Products on the 8-bit tensor cores, with fp8 or int8 on both sides.
 
 Scales that hold for a whole row are applied once, to the finished sums. Scales that change every
-128 columns are applied at each step: a consumer waits for one slab's product and adds it, scaled,
-to a float32 total, while the other consumer has the tensor cores.
+128 columns are applied at each step: a consumer adds one slab's product, scaled, to a float32
+total while its other slab's wgmma runs. Totals and products together fill its registers at 96 rows.
 """
 
 import dataclasses
 
 import jax.numpy as jnp
 from jax import lax
-from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array
 
-from moe_jax.backends.mosaic import gather, lanes
+from moe_jax.backends.mosaic import gather
 from moe_jax.backends.mosaic.dense import DenseProduct
 from moe_jax.backends.mosaic.lanes import Scalar, div, rem
 from moe_jax.backends.mosaic.pipeline import Job, Refs, slab_index
@@ -31,13 +30,7 @@ from moe_jax.backends.mosaic.product import (
 )
 from moe_jax.backends.mosaic.smem import SLAB, Buffer
 from moe_jax.backends.mosaic.step_product import finish_product, start_product
-from moe_jax.backends.mosaic.tiles import OVERRIDES
-from moe_jax.compat import interpreting
 from moe_jax.quant.schemes import BLOCK_SIDE
-
-# The rows whose scales are read while the wgmma runs. There are no registers for the rest.
-_EARLY_SCALES = 96
-_TURN_BARRIER = 8  # The first of two named barriers. Pallas uses one for each warpgroup, from 1.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -108,21 +101,20 @@ class BlockScaledProduct(DenseProduct):
             load_weights(step, slot)
             stride = refs.scales_gmem.shape[1]
             gather.copy_words(refs.scales_gmem, rows, step * stride, refs.scales_smem, slot)
-            gather.copy_words(refs.matrix_scales_gmem, slabs, step * blocks, refs.slab_scales_smem, slot)
+            gather.copy_words(
+                refs.matrix_scales_gmem, slabs, step * blocks, refs.slab_scales_smem, slot
+            )
             if refs.row_slots_gmem is None:
                 gather.arrive_when_copied(refs.ring.full, slot)
 
         return fill
-
-    def prepare(self, refs: Refs) -> None:
-        pl.when(refs.consumer == 1)(lambda: _pass_turn(refs))
 
     def multiply(self, refs: Refs, job: Job, box: Scalar, slot: Scalar) -> tuple[SumsOf, Scalar]:
         def one_step(_: Scalar, state: tuple[list[Array], Scalar]) -> tuple[list[Array], Scalar]:
             totals, slot = state
             refs.ring.await_full(slot)
             self.await_gather()
-            totals = [self._add_step(refs, slot, slab, total) for slab, total in enumerate(totals)]
+            totals = self._add_step(refs, slot, totals)
             refs.ring.release(slot)
             return totals, refs.ring.next(slot)
 
@@ -132,33 +124,19 @@ class BlockScaledProduct(DenseProduct):
 
         return self.at_least_height(job, at_height)
 
-    def _add_step(self, refs: Refs, slot: Scalar, slab: int, total: Array) -> Array:
-        height, index = total.shape[1], slab_index(refs, self.tiles, slab)
-        early = min(height, OVERRIDES.get("early", _EARLY_SCALES))
+    def _add_step(self, refs: Refs, slot: Scalar, totals: list[Array]) -> list[Array]:
+        height = totals[0].shape[1]
+        slabs = [slab_index(refs, self.tiles, slab) for slab in range(len(totals))]
+        started = [
+            start_product(refs.a_smem, refs.b_smem, slot, slab, height, self.sum_dtype)
+            for slab in slabs
+        ]
+        by_row = plgpu.load(refs.scales_smem.at[slot, :height], layout=BY_ROW, optimized=False)
+        by_slab = [refs.slab_scales_smem[slot, slab] for slab in slabs]
 
-        def scales(start: int, stop: int) -> list[Array]:
-            if start == stop:
-                return []
-            by_row = plgpu.load(refs.scales_smem.at[slot, start:stop], layout=BY_ROW, optimized=False)
-            return [spread(by_row * slab_scale, (SLAB, stop - start), 1)]
+        def add(index: int) -> Array:
+            partial = finish_product(started[index], later=len(slabs) - 1 - index)
+            scales = spread(by_row * by_slab[index], partial.shape, 1)
+            return lax.optimization_barrier(totals[index] + partial.astype(jnp.float32) * scales)
 
-        _await_turn(refs)
-        started = start_product(refs.a_smem, refs.b_smem, slot, index, height, self.sum_dtype)
-        _pass_turn(refs)
-        slab_scale = refs.slab_scales_smem[slot, index]
-        factors = scales(0, early)
-        partial = finish_product(started)
-        total += partial.astype(jnp.float32) * jnp.concatenate(factors + scales(early, height), axis=1)
-        lanes.end_basic_block(slot)  # Or ptxas would keep two partial products alive, and spill.
-        return total
-
-
-def _await_turn(refs: Refs) -> None:
-    """Left alone, the consumers multiply at the same time and then both leave the cores idle."""
-    if not interpreting() and OVERRIDES.get("turns", True):
-        lanes.ptx(f"bar.sync $0, {2 * lanes.WARPGROUP};", _TURN_BARRIER + refs.consumer)
-
-
-def _pass_turn(refs: Refs) -> None:
-    if not interpreting() and OVERRIDES.get("turns", True):
-        lanes.ptx(f"bar.arrive $0, {2 * lanes.WARPGROUP};", _TURN_BARRIER + 1 - refs.consumer)
+        return [add(index) for index in range(len(slabs))]

@@ -11,7 +11,7 @@ from moe_jax.backends.mosaic.packed import PackedProduct
 from moe_jax.backends.mosaic.product import Product, Rows, pad_last_axis
 from moe_jax.backends.mosaic.round_rows import WIDEST, round_rows
 from moe_jax.backends.mosaic.schedule import Schedule
-from moe_jax.backends.mosaic.tiles import HEIGHTS, OVERRIDES, product_tiles, row_height
+from moe_jax.backends.mosaic.tiles import HEIGHTS, product_tiles, row_height
 from moe_jax.compat import interpreting
 from moe_jax.device import device_of
 from moe_jax.experts import Matrices, scheme_of
@@ -20,7 +20,7 @@ from moe_jax.quant.array import QuantizedArray
 from moe_jax.quant.schemes import SCHEMES
 
 # The tallest tiles leave a consumer no registers but its sums, and some products need more.
-_HEIGHTS = {BlockScaledProduct: (32, 64, 96, 128), PackedProduct: HEIGHTS[:-1]}
+_HEIGHTS = {BlockScaledProduct: (32, 64, 96), PackedProduct: HEIGHTS[:-1]}
 
 
 def kind_of(matrices: Matrices) -> type[Product]:
@@ -41,12 +41,11 @@ def make_product(rows: Rows, matrices: Matrices, schedule: Schedule, dtype: jnp.
     parts = 1 if matrices.ndim == 3 else matrices.shape[1]
     count = len(rows.source if rows.row_slots is None else rows.row_slots)
     sms = device_of(rows.source).sms
-    name = ("up" if rows.row_slots is not None else "down") if matrices.ndim == 4 else ("hidden" if rows.row_slots is not None else "dx")
-    tiles = product_tiles(count, len(matrices), matrices.shape[2], parts, schedule.height, sms, name)
-    if kind in _HEIGHTS and tiles.consumers == 1:  # These take turns at the tensor cores.
+    tiles = product_tiles(count, len(matrices), matrices.shape[2], parts, schedule.height, sms)
+    if kind in _HEIGHTS and tiles.consumers == 1:  # One works while the other multiplies.
         tiles = dataclasses.replace(tiles, consumers=2, slabs=parts)
-    if kind is PackedProduct and schedule.height <= 32 and OVERRIDES.get("narrow", True):
-        tiles = dataclasses.replace(tiles, slabs=parts)
+    if kind is PackedProduct and schedule.height <= 32:  # More warps hide unpacking's latency.
+        tiles = dataclasses.replace(tiles, slabs=parts, residents=2, blocks=2 * sms)
     return kind(rows, matrices, schedule, tiles, dtype)
 
 

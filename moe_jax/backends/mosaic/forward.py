@@ -51,7 +51,9 @@ def up(
                 pieces.append(Piece(a, columns_of(refs.out_gmem, features)))
             for slab, h in enumerate(hidden if keep_hidden else []):
                 features = pl.ds(product.feature(refs, job, slab), SLAB)
-                pieces.append(Piece(h, columns_of(refs.hidden_gmem.at[product.part(slab)], features)))
+                pieces.append(
+                    Piece(h, columns_of(refs.hidden_gmem.at[product.part(slab)], features))
+                )
             store_rows(refs, job, turn, pieces)
 
         for_each_chunk(tiles, job, finish)
@@ -72,8 +74,8 @@ def up(
     return Rows(arrays["out"]), arrays["hidden"]
 
 
-def up_in_blocks(product: Product, bias: Bias, activation: Activation, width: int) -> Rows:
-    """`up`, with the activations quantised like its rows and padded to `width` columns."""
+def up_in_blocks(product: Product, bias: Bias, activation: Activation) -> Rows:
+    """`up`, with the activations quantised like its rows."""
     tiles, code_dtype = product.tiles, product.rows.source.dtype
     assert tiles.consumers == requantize.CONSUMERS
 
@@ -94,7 +96,7 @@ def up_in_blocks(product: Product, bias: Bias, activation: Activation, width: in
         product,
         compute,
         inputs=_bias_input(bias),
-        outputs=requantize.outputs(_row_count(product), width, code_dtype),
+        outputs=requantize.outputs(_row_count(product), product.shape[2], code_dtype),
         staged=requantize.staged_codes(tiles, code_dtype),
         scratch=requantize.scratch(tiles, product.dtype),
     )
@@ -126,7 +128,9 @@ def project(product: Product, bias: Bias) -> Float[Array, "n parts*N"]:
     )["out"].reshape(shape[0], -1)
 
 
-def _affine(product: Product, refs: Refs, job: Job, box: Scalar, slot: Scalar) -> tuple[SumsOf, Scalar]:
+def _affine(
+    product: Product, refs: Refs, job: Job, box: Scalar, slot: Scalar
+) -> tuple[SumsOf, Scalar]:
     if refs.bias_gmem is None:
         return product.multiply(refs, job, box, slot)
     biases = product.load_by_feature(refs, job, refs.bias_gmem)
@@ -140,7 +144,12 @@ def _affine(product: Product, refs: Refs, job: Job, box: Scalar, slot: Scalar) -
 
 
 def _activations(
-    product: Product, activation: Activation, refs: Refs, box: Scalar, turn: int, hidden: list[Array]
+    product: Product,
+    activation: Activation,
+    refs: Refs,
+    box: Scalar,
+    turn: int,
+    hidden: list[Array],
 ) -> list[Float[Array, "64 chunk"]]:
     if product.rows.slot_weights is not None:
         weights = row_values(refs.weights_smem, product.tiles, box, turn)

@@ -49,7 +49,9 @@ def copy_rows(
     _, height, width = buffer.shape
     if compat.interpreting():
         picked = jnp.stack(rows)[:, None], column + jnp.arange(width)
-        tile = source_gmem[...].at[picked].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+        tile = (
+            source_gmem[...].at[picked].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+        )
         buffer[slot, pl.ds(top, len(rows))] = tile
         return
 
@@ -114,8 +116,7 @@ def arrive_when_copied(barriers: Ref, slot: Scalar) -> None:
 
 def show_to_tensor_cores() -> None:
     """`cp.async` writes through another proxy than wgmma reads, so a consumer must fence."""
-    from moe_jax.backends.mosaic.tiles import OVERRIDES
-    if not compat.interpreting() and OVERRIDES.get("fence", True):
+    if not compat.interpreting():
         lanes.ptx("fence.proxy.async.shared::cta;")
 
 

@@ -64,7 +64,9 @@ def hidden_gradient(
                 h = _read_hidden(product, refs, stage, slab)
                 dh, share, scaled = _differentiate(options, h, weights, da)
                 features = pl.ds(product.feature(refs, job, slab), SLAB)
-                pieces += [Piece(dh[p], columns_of(refs.dh_gmem, p, features)) for p in range(parts)]
+                pieces += [
+                    Piece(dh[p], columns_of(refs.dh_gmem, p, features)) for p in range(parts)
+                ]
                 if keep_scaled:
                     pieces.append(Piece(scaled, columns_of(refs.scaled_gmem, features)))
                 shares.append(share)

@@ -34,7 +34,11 @@ _INTEGER = plgpu.ShapeDtypeStruct((), jnp.int32, layout=SCALAR)
 
 
 def ptx(
-    text: str, *operands: Scalar | int, address_of: Ref = None, results: int = 0, writes: bool = False
+    text: str,
+    *operands: Scalar | int,
+    address_of: Ref = None,
+    results: int = 0,
+    writes: bool = False,
 ) -> list[Scalar]:
     """Run `text`, in its place in the program. Its $0, $1, ... are the int32 results, the int32
     operands, and last the address of a global array, which it `writes` or only reads.
@@ -42,9 +46,11 @@ def ptx(
 
     def emit(_: Any, scalars: list[Any], refs: list[Any]) -> list[Any]:
         inputs = *_registers(scalars), *(_address(ref, 64) for ref in refs)
-        types = [ir.IntegerType.get_signless(32)] * results or None
-        flags = {"has_side_effects": True, "convergent": True}
-        return list(map(_scalar, utils.inline_ptx(text, *inputs, result_types=types, **flags) or ()))
+        types: Any = [ir.IntegerType.get_signless(32)] * results or None
+        flags: Any = {"has_side_effects": True, "convergent": True}
+        return list(
+            map(_scalar, utils.inline_ptx(text, *inputs, result_types=types, **flags) or ())
+        )
 
     refs = [] if address_of is None else [address_of]
     ref_type = plgpu.RefType() if writes else read_only_ref_type()
@@ -138,13 +144,6 @@ def sync_warpgroup() -> None:
     """Let every lane see what the others have written to shared memory."""
     if not interpreting():
         plgpu.inline_mgpu()(lambda _: mgpu.warpgroup_barrier())()
-
-
-def end_basic_block(not_negative: Scalar) -> None:
-    """Keep ptxas from reordering instructions across this point, with a loop that never runs."""
-    if not interpreting():
-        loop = "again: setp.lt.s32 p, $0, 0; @p nanosleep.u32 1; @p bra.uni again;"
-        ptx(f"{{ .reg .pred p; {loop} }}", not_negative)
 
 
 def div(a: Scalar, b: Scalar | int) -> Scalar:

@@ -1,6 +1,6 @@
 """Launching a kernel whose refs go by name."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from types import SimpleNamespace
 from typing import Any
 
@@ -16,7 +16,6 @@ _COMPILER_PARAMS = plgpu.CompilerParams(
     reduction_scratch_bytes=0,
     lowering_semantics=plgpu.LoweringSemantics.Lane,
 )
-PDL = [True]
 
 
 def launch(
@@ -24,8 +23,8 @@ def launch(
     kernel: Callable[[SimpleNamespace], None],
     blocks: int,
     warpgroups: int,
-    inputs: dict[str, Array | None],
-    outputs: dict[str, jax.ShapeDtypeStruct | None],
+    inputs: Mapping[str, Array | None],
+    outputs: Mapping[str, jax.ShapeDtypeStruct | None],
     scratch: dict[str, Any],
 ) -> dict[str, Any]:
     """Run `kernel(refs)`, where the array `x` is `refs.x_gmem`. An absent array stays None."""
@@ -35,7 +34,7 @@ def launch(
     def body(*arrays: Any, **scratch_refs: Any) -> None:
         found = dict(zip([*given, *wanted], arrays, strict=True))
         gmem = {f"{key}_gmem": found.get(key) for key in [*inputs, *outputs]}
-        if not interpreting() and PDL[0]:
+        if not interpreting():
             # The launch overlaps the kernel before, whose results are ready after the wait.
             plgpu.griddepcontrol_wait()
             plgpu.griddepcontrol_launch_dependents()

@@ -21,7 +21,15 @@ from jaxtyping import Array, Float, Int
 
 from moe_jax.backends.mosaic import gather
 from moe_jax.backends.mosaic.lanes import Ref, Scalar, ceil_div, div, rem
-from moe_jax.backends.mosaic.pipeline import Job, Memory, Program, Refs, multiply, run_pipeline, slab_index
+from moe_jax.backends.mosaic.pipeline import (
+    Job,
+    Memory,
+    Program,
+    Refs,
+    multiply,
+    run_pipeline,
+    slab_index,
+)
 from moe_jax.backends.mosaic.smem import SLAB, Buffer, by_rows, lines
 from moe_jax.backends.mosaic.staging import stage, staged_chunk
 from moe_jax.backends.mosaic.tiles import Tiles
@@ -51,7 +59,7 @@ def outer(
         return div(job.column, grid[1]) * tiles.features, rem(job.column, grid[1]) * tiles.height
 
     program = Program(
-        count=lambda refs: jnp.int32(experts * per_expert),
+        job_count=lambda refs: jnp.int32(experts * per_expert),
         locate=locate,
         load=lambda refs, job, slot: _load(refs, tiles, job, corner(job), slot),
         compute=lambda refs, job, _, slot: _compute(refs, tiles, job, corner(job), slot, transpose),
@@ -78,7 +86,9 @@ def _in_bands(number: Scalar, grid: tuple[int, int]) -> Scalar:
     return (top + rem(within, band)) * grid[1] + div(within, band)
 
 
-def _load(refs: Refs, tiles: Tiles, job: Job, corner: tuple[Scalar, Scalar], slot: Scalar) -> Scalar:
+def _load(
+    refs: Refs, tiles: Tiles, job: Job, corner: tuple[Scalar, Scalar], slot: Scalar
+) -> Scalar:
     row_of = gather.source_row(refs.row_slots_gmem, refs.source_gmem)
 
     def one_step(step: Scalar, slot: Scalar) -> Scalar:

@@ -1,8 +1,8 @@
 """Products with weight-only formats: int8, int4 and MXFP4 weights, and 16-bit rows.
 
 A stage holds the packed words, and the scales and zero points of the columns that it covers.
-A consumer turns one slab into floats in its registers while the wgmma of the slab before runs,
-so the weights never exist unpacked in any memory.
+A consumer turns one slab into floats in its registers while the other consumer's wgmma runs, so
+the weights never exist unpacked in any memory.
 """
 
 import dataclasses
@@ -27,7 +27,6 @@ from moe_jax.backends.mosaic.product import (
     spread,
 )
 from moe_jax.backends.mosaic.smem import SLAB, Buffer, lines
-from moe_jax.backends.mosaic.tiles import OVERRIDES
 from moe_jax.backends.mosaic.unpack import recipe, unpack_slab
 from moe_jax.compat import interpreting
 from moe_jax.quant.packing import TILE
@@ -46,9 +45,15 @@ class PackedProduct(Product):
         """Short tiles go further at each step, so that a stage is worth its barriers."""
         if self.tiles.height > 32:
             return 2 if self.tiles.height <= 64 else 1
-        most, slabs = 16 // self.matrices.bits, pl.cdiv(self.shape[3], SLAB)
-        spans_no_group = self.matrices.block[1] <= SLAB or self.matrices.scales.shape[2] == 1
-        return OVERRIDES.get("lines", 3 if spans_no_group and slabs % most and slabs % 3 == 0 else most)
+        if self.matrices.bits == 8:
+            return 1
+        # Three, where two would overshoot K and no group of scales would be cut.
+        slabs, group = pl.cdiv(self.shape[3], SLAB), self.matrices.block[1]
+        return (
+            3
+            if slabs % 6 == 3 and not SLAB < group < self.shape[3] and self.tiles.height == 16
+            else 2
+        )
 
     @property
     def shortest(self) -> int:
@@ -64,7 +69,10 @@ class PackedProduct(Product):
         data = self.matrices.data
         words = (self.parts, self.lines_per_step, self.width // _TILE_ROWS, data.shape[-1])
         inputs, stage = {"words": data, "zeros": None}, {"words_smem": Buffer(words, data.dtype)}
-        for name, grid in {"steps": self.matrices.scales, "zeros": self.matrices.zero_points}.items():
+        for name, grid in {
+            "steps": self.matrices.scales,
+            "zeros": self.matrices.zero_points,
+        }.items():
             if grid is not None:
                 groups = self.lines_per_step * SLAB // self.group_size
                 inputs[name] = pad_last_axis(grid, _TMA_ALIGNMENT // grid.dtype.itemsize)
@@ -100,8 +108,10 @@ class PackedProduct(Product):
                 if interpreting():
                     refs.slab_smem[refs.consumer] = weights
                     weights = refs.slab_smem.at[refs.consumer]
-                plgpu.wgmma(sums[slab], weights, self.rows_operand(refs, slot, sums[0].shape[1], line))
-                plgpu.wgmma_wait(OVERRIDES.get("flight", 0))
+                plgpu.wgmma(
+                    sums[slab], weights, self.rows_operand(refs, slot, sums[0].shape[1], line)
+                )
+                plgpu.wgmma_wait(0)  # With two slabs in flight, ptxas runs out of registers.
                 if line == slab == 0:
                     release()
 
@@ -134,7 +144,9 @@ class PackedProduct(Product):
                 else:
                     codes *= rule.gain
             elif refs.zeros_gmem is not None:
-                codes -= across(read(refs.zeros_smem).astype(jnp.int32).astype(jnp.float32) + rule.bias)
+                codes -= across(
+                    read(refs.zeros_smem).astype(jnp.int32).astype(jnp.float32) + rule.bias
+                )
             elif middle := rule.bias + 2 ** (self.matrices.bits - 1):
                 codes -= middle
             return codes * across(steps)

@@ -25,7 +25,9 @@ from moe_jax.backends.mosaic.tiles import Tiles
 MAILBOXES = 3
 
 _KIB = 1024
-_SHARED_BYTES = 226 * _KIB  # A Hopper block has 227 KiB, and the barriers need a little.
+_SHARED_BYTES = (
+    228 * _KIB
+)  # Of a multiprocessor. The system and the barriers take 2 for each block.
 _MOST_STAGES = 12
 
 Refs = SimpleNamespace  # A kernel's refs by name: `*_gmem` for arrays and `*_smem` for scratch.
@@ -67,20 +69,18 @@ class Program(NamedTuple):
     """What sets one kernel apart. `load` and `compute` take a ring slot and give the next.
 
     Attributes:
-        count: the number of jobs.
+        job_count: the number of jobs.
         locate: finds the job with a given number.
         load: the producer's work on a job.
         compute: a consumer's work on a job, given the job's mailbox too.
         annotate: the producer's chance to put more with the job in its mailbox.
-        prepare: a consumer's work before its first job.
     """
 
-    count: Callable[[Refs], Scalar]
+    job_count: Callable[[Refs], Scalar]
     locate: Callable[[Refs, Scalar], Job]
     load: Callable[[Refs, Job, Scalar], Scalar]
     compute: Callable[[Refs, Job, Scalar, Scalar], Scalar]
     annotate: Callable[[Refs, Job, Scalar], None] = lambda refs, job, box: None
-    prepare: Callable[[Refs], None] = lambda refs: None
 
 
 class Memory(NamedTuple):
@@ -111,7 +111,7 @@ def run_pipeline(
         refs.ring, refs.mail = Ring(*refs.ring), Ring(*refs.mail)
         refs.consumer = lax.axis_index("warpgroup")
         first = lax.axis_index("block")
-        my_jobs = ceil_div(program.count(refs) - first, blocks)
+        my_jobs = ceil_div(program.job_count(refs) - first, blocks)
 
         @pl.when(refs.consumer == tiles.consumers)
         def _producer() -> None:
@@ -188,10 +188,17 @@ def _lay_out(memory: Memory, tiles: Tiles) -> dict[str, Any]:
     # Every buffer starts on a KiB, so the small ones take more than their size.
     small = [part.nbytes for part in scratch.values() if isinstance(part, Buffer)]
     small += [0 for buffer in memory.stage.values() if buffer.nbytes % _KIB]
-    spare = _SHARED_BYTES - sum(_KIB * max(1, pl.cdiv(size, _KIB)) for size in small)
+    spare = (
+        _SHARED_BYTES // tiles.residents
+        - 2 * _KIB
+        - sum(_KIB * max(1, pl.cdiv(size, _KIB)) for size in small)
+    )
     stage_bytes = sum(buffer.nbytes for buffer in memory.stage.values())
     chunk_bytes, chunks = tiles.consumers * memory.staged.nbytes, tiles.height // tiles.chunk
-    stages = min(_MOST_STAGES, (spare - min(tiles.staged_chunks, chunks) * chunk_bytes) // stage_bytes)
+    stages = min(
+        _MOST_STAGES, (spare - min(tiles.staged_chunks, chunks) * chunk_bytes) // stage_bytes
+    )
+    assert stages >= 2, "A stage is released only once the next has arrived."
     chunks = min(chunks, (spare - stages * stage_bytes) // chunk_bytes)
 
     scratch |= {name: buffer.repeated(stages) for name, buffer in memory.stage.items()}
@@ -228,11 +235,10 @@ def _consume(refs: Refs, program: Program, my_jobs: Scalar) -> None:
 
     for ring in (refs.ring, refs.mail):  # All slots start empty.
         pl.loop(0, ring.size)(ring.release)
-    program.prepare(refs)
     lax.fori_loop(0, my_jobs, one_job, jnp.int32(0))
     plgpu.wait_smem_to_gmem(0)
 
 
 def _share_registers(tiles: Tiles, count: int, action: Any) -> None:
-    if tiles.consumers > 1:  # With one consumer there are enough for everybody.
+    if tiles.consumers > 1 and tiles.height > 32:  # Otherwise there are enough for everybody.
         plgpu.set_max_registers(count, action=action)

@@ -92,9 +92,6 @@ class Product(abc.ABC):
     def multiply(self, refs: Refs, job: Job, box: Scalar, slot: Scalar) -> tuple[SumsOf, Scalar]:
         """A consumer's products. Gives their sums, and the next slot of the ring."""
 
-    def prepare(self, refs: Refs) -> None:  # noqa: B027
-        """A consumer's work before its first job."""
-
     def annotate(self, refs: Refs, job: Job, box: Scalar) -> None:
         """Put what the epilogue needs of each row in the job's mailbox."""
         if self.rows.slot_weights is not None:
@@ -177,7 +174,9 @@ class Product(abc.ABC):
             return sums, slot
 
         shortest = min(self.shortest, tallest)
-        loops = [functools.partial(padded, height) for height in range(shortest, tallest + 1, GRANULE)]
+        loops = [
+            functools.partial(padded, height) for height in range(shortest, tallest + 1, GRANULE)
+        ]
         sums, slot = lax.switch(div(job.rows - shortest + GRANULE - 1, GRANULE), loops)
         return lambda turn: [total[:, turn * chunk : (turn + 1) * chunk] for total in sums], slot
 
@@ -186,7 +185,9 @@ class Product(abc.ABC):
 
         def one_slab(slab: int) -> Array:
             first, last = self.feature(refs, job, slab), vectors_gmem.shape[2] - SLAB
-            window = vectors_gmem.at[job.expert, self.part(slab), pl.ds(jnp.minimum(first, last), SLAB)]
+            window = vectors_gmem.at[
+                job.expert, self.part(slab), pl.ds(jnp.minimum(first, last), SLAB)
+            ]
             values = plgpu.load(window, layout=BY_FEATURE, optimized=False).astype(jnp.float32)
             return values * (first <= last).astype(jnp.float32)
 
@@ -211,20 +212,23 @@ def run_product(
     """Launch a kernel whose consumers `compute`, which begins with `product.multiply`."""
     tiles, rows, table, loads = product.tiles, product.rows, product.schedule.table, product.loads()
     program = Program(
-        count=lambda refs: refs.used_gmem[0] * product.columns,
+        job_count=lambda refs: refs.used_gmem[0] * product.columns,
         locate=functools.partial(schedule.locate, columns=product.columns, height=tiles.height),
         load=lambda refs, job, slot: load_more(refs, job, _load(product, refs, job, slot)),
         compute=compute,
         annotate=product.annotate,
-        prepare=product.prepare,
     )
     scratch = loads.scratch | (scratch or {})
     if rows.slot_weights is not None:
         scratch["weights_smem"] = mailed_values(tiles)
     memory = Memory(
-        inputs=inputs | loads.inputs | rows._asdict() | {"table": table, "used": product.schedule.used},
+        inputs=inputs
+        | loads.inputs
+        | rows._asdict()
+        | {"table": table, "used": product.schedule.used},
         outputs=outputs,
-        stage=loads.stage | {"b_smem": lines(product.lines_per_step * tiles.height, rows.source.dtype)},
+        stage=loads.stage
+        | {"b_smem": lines(product.lines_per_step * tiles.height, rows.source.dtype)},
         arrivals=loads.arrivals + (product.lines_per_step if rows.row_slots is None else 1),
         staged=staged,
         scratch=scratch,

@@ -31,11 +31,12 @@ _ALONG_ROWS = plgpu.Layout.TILED(
 )
 
 
-def outputs(rows: int, width: int, dtype: jnp.dtype) -> dict[str, Any]:
-    """Codes, `width` being a multiple of 16, and their scales."""
+def outputs(rows: int, features: int, dtype: jnp.dtype) -> dict[str, Any]:
+    """Codes and scales, in whole blocks: Pallas does not clip an unswizzled copy of one row."""
+    blocks = pl.cdiv(features, BLOCK_SIDE)
     return {
-        "out": jax.ShapeDtypeStruct((rows, width), dtype),
-        "out_scales": jax.ShapeDtypeStruct((pl.cdiv(width, BLOCK_SIDE), rows), jnp.float32),
+        "out": jax.ShapeDtypeStruct((rows, blocks * BLOCK_SIDE), dtype),
+        "out_scales": jax.ShapeDtypeStruct((blocks, rows), jnp.float32),
     }
 
 
@@ -51,13 +52,17 @@ def scratch(tiles: Tiles, dtype: jnp.dtype) -> dict[str, Any]:
     }
 
 
-def store_block(refs: Refs, job: Job, turn: int, values: Float[Array, "64 chunk"], block: Scalar) -> None:
-    """Quantise and store the `turn`-th chunk of a block, of which `values` is this consumer's half."""
+def store_block(
+    refs: Refs, job: Job, turn: int, values: Float[Array, "64 chunk"], block: Scalar
+) -> None:
+    """Quantise and store the `turn`-th chunk of a block. `values` is this consumer's half."""
     share = values.shape[1] // CONSUMERS
     halves = _exchange(refs, values, pl.ds(refs.consumer * share, share))
     peaks = jnp.maximum(*map(jnp.abs, halves)).max(axis=1)
     scales = jnp.maximum(peaks, SMALLEST_AMAX) * (1 / limit_of(refs.out_gmem.dtype))
-    factors = plgpu.layout_cast(lax.broadcast_in_dim(1 / scales, halves[0].shape, (0,)), _ALONG_ROWS)
+    factors = plgpu.layout_cast(
+        lax.broadcast_in_dim(1 / scales, halves[0].shape, (0,)), _ALONG_ROWS
+    )
 
     codes_smem = refs.out_smem.at[refs.consumer, 0]
     plgpu.wait_smem_to_gmem(0, wait_read_only=True)
@@ -67,14 +72,15 @@ def store_block(refs: Refs, job: Job, turn: int, values: Float[Array, "64 chunk"
     plgpu.commit_smem()
 
     top = turn * values.shape[1] + refs.consumer * share
-    first, rows = job.first_row + top, jnp.clip(job.rows - top, 0, share)
+    first, exists = job.first_row + top, block < refs.out_scales_gmem.shape[0]
+    rows = jnp.where(exists, jnp.clip(job.rows - top, 0, share), 0)
     target = columns_of(refs.out_gmem, pl.ds(block * BLOCK_SIDE, BLOCK_SIDE))
     copy_out([codes_smem], [target], first, rows)
 
     def store_scale(row: Scalar) -> None:
         refs.out_scales_gmem[block, first + row] = refs.out_scales_smem[refs.consumer, row]
 
-    lanes.for_each(jnp.where(block < refs.out_scales_gmem.shape[0], rows, 0), share, store_scale)
+    lanes.for_each(rows, share, store_scale)
 
 
 def _exchange(refs: Refs, values: Array, rows: pl.Slice) -> list[Float[Array, "share 64"]]:

@@ -42,16 +42,23 @@ def round_rows(
 
     def kernel(refs: Refs) -> None:
         thread = lanes.thread_index()
-        row, rank = lax.axis_index("block") * (threads // team) + div(thread, team), rem(thread, team)
+        row, rank = (
+            lax.axis_index("block") * (threads // team) + div(thread, team),
+            rem(thread, team),
+        )
         columns = [start + rank * _VECTOR for start in range(0, width, team * _VECTOR)]
         vectors = [_load(refs, row, column) for column in columns]
         peaks = [_peak(vector) for vector in vectors]
         if in_blocks:
             peaks = [_largest_among(peak, BLOCK_SIDE // _VECTOR) for peak in peaks]
         else:
-            peaks = [_largest_in_team(refs, functools.reduce(jnp.maximum, peaks), team)] * len(peaks)
+            peaks = [_largest_in_team(refs, functools.reduce(jnp.maximum, peaks), team)] * len(
+                peaks
+            )
         for vector, peak in zip(vectors, peaks, strict=True):
-            store = functools.partial(_store, refs, row, vector, peak, BLOCK_SIDE if in_blocks else width)
+            store = functools.partial(
+                _store, refs, row, vector, peak, BLOCK_SIDE if in_blocks else width
+            )
             pl.when((row < rows) & (vector.column < width))(store)
 
     groups = pl.cdiv(width, BLOCK_SIDE) if in_blocks else 1
@@ -61,7 +68,7 @@ def round_rows(
     }
     scratch = {"peaks_smem": plgpu.SMEM((WARP,), jnp.int32)}
     blocks, warpgroups = pl.cdiv(rows, threads // team), threads // WARPGROUP
-    arrays = launch("round_rows", kernel, blocks, warpgroups, {"source": source}, {**outputs}, scratch)
+    arrays = launch("round_rows", kernel, blocks, warpgroups, {"source": source}, outputs, scratch)
     return arrays["codes"], arrays["scales"]
 
 
@@ -112,7 +119,7 @@ def _store(refs: Refs, row: Scalar, vector: _Vector, peak: Scalar, span: int) ->
     scale = jnp.maximum(largest, SMALLEST_AMAX) * (1 / limit_of(refs.codes_gmem.dtype))
 
     @pl.when(rem(vector.column, span) == 0)
-    def _() -> None:
+    def _store_scale() -> None:
         refs.scales_gmem[div(vector.column, span), row] = scale
 
     factor = lax.bitcast_convert_type(1 / scale, jnp.int32)

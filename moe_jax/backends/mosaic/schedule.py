@@ -51,7 +51,9 @@ def make_schedule(
     tile_bounds = group_bounds(ceil_div(sizes, height))
     groups = jnp.stack([experts, tile_bounds[:-1], bounds[:-1], sizes], axis=1)
     tiles = jnp.arange(most_blocks(rows, len(experts), height))
-    return Schedule(groups.at[group_of(tiles, tile_bounds)].get(mode="clip"), tile_bounds[-1:], height, zeroes)
+    return Schedule(
+        groups.at[group_of(tiles, tile_bounds)].get(mode="clip"), tile_bounds[-1:], height, zeroes
+    )
 
 
 def locate(refs: Refs, number: Scalar, columns: int, height: int) -> Job:
@@ -70,4 +72,6 @@ def locate(refs: Refs, number: Scalar, columns: int, height: int) -> Job:
     share, extra = div(granules, tiles), rem(granules, tiles)
     start = (tile * share + jnp.minimum(tile, extra)) * GRANULE
     size = jnp.where(tile < extra, share + 1, share) * GRANULE
-    return Job(expert, first_row + start, jnp.minimum(size, rows - start), div(within_band, band_tiles))
+    return Job(
+        expert, first_row + start, jnp.minimum(size, rows - start), div(within_band, band_tiles)
+    )

@@ -27,8 +27,9 @@ class Buffer(NamedTuple):
         return self._replace(shape=(*counts, *self.shape))
 
     def allocation(self) -> Any:
-        tiling = plgpu.TilingTransform((8, line_width(self.dtype)))
-        transforms = (tiling, plgpu.SwizzleTransform(LINE)) if self.swizzled else ()
+        tiling = plgpu.TilingTransform((8, line_width(self.dtype)))  # type: ignore[abstract]
+        swizzle = plgpu.SwizzleTransform(LINE)  # type: ignore[abstract]
+        transforms = (tiling, swizzle) if self.swizzled else ()
         return plgpu.SMEM(self.shape, self.dtype, transforms=transforms)
 
 

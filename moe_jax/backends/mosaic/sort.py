@@ -52,7 +52,7 @@ def sort_slots(ids: Int[Array, "T k"], num_experts: int, height: int, sms: int) 
     outputs = {key: jax.ShapeDtypeStruct(shape, jnp.int32) for key, shape in shapes.items()}
     # Bucket E takes the skipped slots. Once read, the first row turns into each bucket's cursor.
     scratch = {"counts_smem": plgpu.SMEM((2, num_experts + 1), jnp.int32)}
-    arrays = launch("sort", kernel, blocks, warpgroups, {"ids": ids.ravel()}, {**outputs}, scratch)
+    arrays = launch("sort", kernel, blocks, warpgroups, {"ids": ids.ravel()}, outputs, scratch)
     schedule = Schedule(arrays["table"], arrays["used"], height)
     slot_rows = arrays["slot_rows"].reshape(ids.shape)
     return Order(arrays["row_slots"], slot_rows, arrays["bounds"], schedule)
@@ -88,7 +88,11 @@ def _count(refs: Refs, first: Scalar, threads: int) -> None:
 
 def _lay_out_groups(refs: Refs, height: int, blocks: int) -> None:
     """Turn counts into cursors, 32 buckets at a time, and write this block's share of tiles."""
-    experts, lane, block = refs.counts_smem.shape[1] - 1, lanes.thread_index(), lax.axis_index("block")
+    experts, lane, block = (
+        refs.counts_smem.shape[1] - 1,
+        lanes.thread_index(),
+        lax.axis_index("block"),
+    )
 
     def scan(turn: Scalar, totals: tuple[Scalar, Scalar]) -> tuple[Scalar, Scalar]:
         expert = turn * WARP + lane
@@ -100,11 +104,11 @@ def _lay_out_groups(refs: Refs, height: int, blocks: int) -> None:
         first_tile, tile_total = _running_sum(tiles, totals[1])
 
         @pl.when(expert <= experts)
-        def _() -> None:
+        def _set_cursor() -> None:
             refs.counts_smem[0, expert] = first_row + before
 
         @pl.when((expert <= experts) & (block == 0))
-        def _() -> None:
+        def _store_bound() -> None:
             refs.bounds_gmem[expert] = first_row
 
         def describe(tile: Scalar) -> None:
@@ -117,7 +121,7 @@ def _lay_out_groups(refs: Refs, height: int, blocks: int) -> None:
     _, used = lax.fori_loop(0, pl.cdiv(experts + 1, WARP), scan, (jnp.int32(0), jnp.int32(0)))
 
     @pl.when((lane == 0) & (block == 0))
-    def _() -> None:
+    def _store_used() -> None:
         refs.used_gmem[0] = used
 
 
@@ -133,11 +137,11 @@ def _place(refs: Refs, first: Scalar) -> None:
     _sync_warp()
 
     @pl.when(rank == 0)
-    def _() -> None:
+    def _move_cursor() -> None:
         refs.counts_smem[0, bucket] = row + _count_bits(peers)
 
     @pl.when(slot < slots)
-    def _() -> None:
+    def _store_rows() -> None:
         refs.row_slots_gmem[row] = jnp.where(bucket == skipped, slots, slot)
         refs.slot_rows_gmem[slot] = jnp.where(bucket == skipped, slots, row)
 

@@ -56,7 +56,9 @@ def store_rows(refs: Refs, job: Job, turn: int, pieces: Sequence[Piece]) -> None
     copy_out(buffers, [piece.target for piece in pieces], job.first_row + top, job.rows - top)
 
 
-def copy_out(buffers: Sequence[Ref], targets: Sequence[Target], first: Scalar, rows: Scalar) -> None:
+def copy_out(
+    buffers: Sequence[Ref], targets: Sequence[Target], first: Scalar, rows: Scalar
+) -> None:
     """Start storing each buffer from row `first` of its target, but at most `rows` rows."""
     height = buffers[0].shape[0]
 

@@ -61,8 +61,9 @@ def start_product(
     return plgpu.inline_mgpu(arg_types=[lanes.SCALAR] * 2, return_type=result)(emit)(a, b)
 
 
-def finish_product(started: Shaped[Array, "64 height"]) -> Shaped[Array, "64 height"]:
-    plgpu.wgmma_wait(0)
+def finish_product(started: Shaped[Array, "64 height"], later: int) -> Shaped[Array, "64 height"]:
+    """Wait for a product, but not for the `later` ones that were started after it."""
+    plgpu.wgmma_wait(later)
     return lax.optimization_barrier(started)  # Keeps every use after the wait.
 
 

@@ -16,10 +16,9 @@ from moe_jax.backends.mosaic.outer import outer
 from moe_jax.backends.mosaic.product import Rows
 from moe_jax.backends.mosaic.schedule import make_schedule
 from moe_jax.backends.mosaic.sort import sort_slots
-from moe_jax.backends.mosaic.tiles import OVERRIDES, outer_tiles
+from moe_jax.backends.mosaic.tiles import outer_tiles
 from moe_jax.device import device_of
 from moe_jax.experts import Experts, Matrices, scheme_of
-from moe_jax.quant.array import QuantizedArray
 
 
 @jax.tree_util.register_dataclass
@@ -51,8 +50,8 @@ class MosaicSteps:
             slot_weights=None if input_weights is None else input_weights.ravel(),
         )
         product = make_product(rows, experts.w13, order.schedule, source.dtype)
-        if isinstance(product, BlockScaledProduct) and isinstance(experts.w2, QuantizedArray):
-            codes = forward.up_in_blocks(product, experts.b13, activation, experts.w2.data.shape[-1])
+        if isinstance(product, BlockScaledProduct):
+            codes = forward.up_in_blocks(product, experts.b13, activation)
             return _Rounded(codes, source.dtype), None
         result, hidden = forward.up(product, experts.b13, activation, keep_hidden)
         return result.source, hidden
@@ -81,7 +80,6 @@ class MosaicSteps:
         keep_scaled: bool,
     ) -> HiddenGradient:
         schedule = order.schedule
-        TALLEST = OVERRIDES.get("hidden_height", 128)
         if schedule.height > TALLEST:
             schedule = make_schedule(order.bounds, len(order.row_slots), TALLEST)
         rows = Rows(source, order.row_slots, slot_weights=weights.ravel())

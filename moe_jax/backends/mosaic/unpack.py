@@ -91,7 +91,9 @@ def unpack_slab(words_smem: Ref, scheme: str, dtype: jnp.dtype) -> Float[Array, 
             word = vector.extract(words.registers.item(), [], [index])
             for shift in range(0, 16, bits):
                 text = f"{{ .reg .b32 a, b; {rule.ptx(shift)} }}"
-                pairs.append(utils.bitcast(utils.inline_ptx(text, word, result_types=i32), pair_type))
+                pairs.append(
+                    utils.bitcast(utils.inline_ptx(text, word, result_types=i32), pair_type)
+                )
         # Pairs come by row and then column; registers go by column and then row.
         return as_accumulator(np.array(pairs, dtype=object).reshape(2, 8).T, dtype)
 

@@ -22,7 +22,9 @@ def device_normal(seed, shape, scale=1.0):
     def make():
         code = jnp.uint32(seed + 1)
         for axis in range(len(shape)):
-            code = (code + jax.lax.broadcasted_iota(jnp.uint32, shape, axis)) * jnp.uint32(2654435761)
+            code = (code + jax.lax.broadcasted_iota(jnp.uint32, shape, axis)) * jnp.uint32(
+                2654435761
+            )
             code = (code ^ (code >> 15)) * jnp.uint32(2246822519)
             code ^= code >> 13
         return (((code >> 16) + (code & 65535) - 65535.0) * (scale / 26755)).astype(jnp.bfloat16)
@@ -39,7 +41,14 @@ def big_layer(tokens, hidden, inner, experts, k):
 
 @pytest.mark.parametrize(
     ("slots", "experts", "height"),
-    [(1, 1, 16), (33, 5, 16), (1000, 31, 64), (5000, 32, 192), (9000, 4096, 16), (300001, 256, 160)],
+    [
+        (1, 1, 16),
+        (33, 5, 16),
+        (1000, 31, 64),
+        (5000, 32, 192),
+        (9000, 4096, 16),
+        (300001, 256, 160),
+    ],
 )
 def test_the_sort_kernel_gives_the_plan(slots, experts, height):
     from moe_jax.backends.mosaic.sort import sort_slots, sort_slots_with_xla
@@ -68,7 +77,12 @@ def test_granite_with_its_real_routing():
 
 @pytest.mark.parametrize(
     "shape",
-    [(2, 2048, 768, 8, 4), (100, 2880, 2880, 4, 2), (600, 2048, 1408, 12, 2), (7000, 512, 1024, 3, 2)],
+    [
+        (2, 2048, 768, 8, 4),
+        (100, 2880, 2880, 4, 2),
+        (600, 2048, 1408, 12, 2),
+        (7000, 512, 1024, 3, 2),
+    ],
     ids=str,
 )
 def test_real_widths(shape):
@@ -100,7 +114,9 @@ def test_rows_past_two_to_the_31_elements(shape):
 def test_weights_past_two_to_the_31_elements():
     x, routing, experts = layer = big_layer(24, 7168, 2048, 152, 2)
     routing.ids[:] = 150 + routing.ids % 2
-    last = Layer(x, Routing(routing.ids - 150, routing.weights), jax.tree.map(lambda w: w[150:], experts))
+    last = Layer(
+        x, Routing(routing.ids - 150, routing.weights), jax.tree.map(lambda w: w[150:], experts)
+    )
 
     got = with_gradients(layer, backend="mosaic")
 
@@ -137,7 +153,9 @@ def test_the_rounding_kernel_gives_the_schemes_codes(scheme, dtype, shape):
 
     x = (normal(0, shape) * np.exp(normal(1, (shape[0], 1)))).astype(jnp.dtype(dtype))
     x[1] = 0
-    weights = jax.eval_shape(lambda: quantize(random_layer(1, shape[1], 8, 1, 1).experts, scheme).w13)
+    weights = jax.eval_shape(
+        lambda: quantize(random_layer(1, shape[1], 8, 1, 1).experts, scheme).w13
+    )
 
     got = jax.jit(lambda x: rows_for(x, weights, None))(x)
 
@@ -146,3 +164,9 @@ def test_the_rounding_kernel_gives_the_schemes_codes(scheme, dtype, shape):
     assert_close(got.scales, scales.T, 1e-6)
     assert_close(got.source[:, : shape[1]], codes, 4e-3)  # Only exact ties may round apart.
     assert not np.asarray(got.source[:, shape[1] :]).any()
+
+
+@pytest.mark.parametrize("tokens", [700, 1100])
+def test_the_middling_heights_with_skewed_routing(tokens):
+    layer = big_layer(tokens, 1088, 1088, 32, 3)
+    assert_conforms(layer.with_ids(layer.routing.ids**2 // 32), backend="mosaic")

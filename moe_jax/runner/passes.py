@@ -1,0 +1,98 @@
+"""The forward and the backward pass, composed from a backend's fused steps.
+
+The forward pass keeps x, the routing and the pre-activation h, never the [T·k, H] answers.
+With dY gathered by slot and w the slot's weight, the backward pass is
+
+    dh, dw, a′ = hidden_gradient(dY·w2, h, w)      a′ is the activation as w2's gradient needs it
+    dw2 = dYᵀ·a′        dw13 = dhᵀ·x        dx = Σ over a token's slots of dh·w13
+"""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from moe_jax.backends.base import Options, Order, Steps
+from moe_jax.experts import Experts, as_dense
+from moe_jax.plan import collect, take_rows
+from moe_jax.routing.record import Routing, checked_ids
+
+_NARROWEST = 8  # The fewest columns that a step takes.
+
+
+class Inputs(NamedTuple):
+    x: Float[Array, "T H"]
+    routing: Routing
+    experts: Experts
+
+
+class Saved(NamedTuple):
+    order: Order
+    hidden: Float[Array, "parts n I"] | None
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def forward(
+    steps: Steps, options: Options, keep_hidden: bool, inputs: Inputs
+) -> tuple[Array, Saved]:
+    x, routing, experts = inputs
+    before, after = (routing.weights, None) if options.weight_on_input else (None, routing.weights)
+    order = steps.sort(routing.ids, experts)
+    a, hidden = steps.up(x, order, experts, options.activation, before, keep_hidden)
+    answers = steps.project(a, order, experts.w2, experts.b2, transpose=True)
+    return collect(answers, order.slot_rows, after, combine=options.combine), Saved(order, hidden)
+
+
+def backward(
+    steps: Steps,
+    options: Options,
+    wanted: frozenset[str],
+    inputs: Inputs,
+    saved: Saved,
+    dy: Float[Array, "T *k H"],
+) -> dict[str, Array]:
+    """The `wanted` gradients, out of x, weights, w13, w2, b13 and b2. The rest cost nothing."""
+    (x, routing, experts), (order, hidden) = inputs, saved
+    assert hidden is not None
+    w13, w2 = as_dense(experts.w13, x.dtype), as_dense(experts.w2, x.dtype)
+    source = dy.reshape(-1, x.shape[1])
+    dh, dweight, scaled = steps.hidden_gradient(
+        source, order, w2, hidden, routing.weights, options, "w2" in wanted
+    )
+
+    grads = {}
+    if "x" in wanted:
+        matrices = w13.reshape(len(w13), -1, x.shape[1])
+        rows = steps.project(dh, order, matrices, None, transpose=False)
+        grads["x"] = collect(rows, order.slot_rows, None, combine=True)
+    if "weights" in wanted:
+        grads["weights"] = take_rows(dweight, order.slot_rows)
+        if experts.b2 is not None and not options.weight_on_input:
+            grads["weights"] += _bias_share(dy, routing, experts.b2)
+    if "w13" in wanted:
+        grads["w13"] = steps.outer(dh, x, order, transpose=False).reshape(w13.shape)
+    if scaled is not None:
+        grads["w2"] = steps.outer(scaled, source, order, transpose=True)
+    # A bias is the weight of an input that is always one, or w for a weighted b2.
+    if "b13" in wanted and experts.b13 is not None:
+        sums = steps.outer(dh, jnp.ones_like(x, shape=(len(x), _NARROWEST)), order, transpose=False)
+        grads["b13"] = sums[..., 0].reshape(experts.b13.shape).astype(experts.b13.dtype)
+    if "b2" in wanted and experts.b2 is not None:
+        factors = jnp.ones_like(x, shape=(len(dh), _NARROWEST))
+        if not options.weight_on_input:
+            factors *= take_rows(routing.weights.ravel(), order.row_slots)[:, None].astype(x.dtype)
+        sums = steps.outer(factors, source, order, transpose=False)
+        grads["b2"] = sums[:, 0].astype(experts.b2.dtype)
+    return grads
+
+
+def _bias_share(
+    dy: Float[Array, "T *k H"], routing: Routing, b2: Float[Array, "E H"]
+) -> Float[Array, "T k"]:
+    """⟨dY, b2[e]⟩ for each slot."""
+    ids = checked_ids(routing.ids, len(b2))
+    per_slot = dy.reshape(len(dy), -1, dy.shape[-1]).astype(jnp.float32)
+    shares = (per_slot * b2.at[ids].get(mode="clip").astype(jnp.float32)).sum(-1)
+    return jnp.where(ids < len(b2), shares, 0)

@@ -1,0 +1,136 @@
+"""Every kernel lowers for sm_90 with no GPU, which checks layouts and shared memory."""
+
+import functools
+import math
+import re
+
+import jax
+import pytest
+from jax.sharding import PartitionSpec as P
+
+from moe_jax import Experts, Routing, fused_moe, grouped_matmul, quantize
+from tests.layers import ACTIVATIONS, Layer
+
+QWEN = (2048, 768, 128, 8)
+
+
+def abstract_layer(tokens, hidden, inner, experts, k, *, dtype="bfloat16", parts=2, bias=False):
+    shapes = [(experts, parts, inner, hidden), (experts, hidden, inner)]
+    shapes += [(experts, parts, inner), (experts, hidden)] * bias
+    routing = (jax.ShapeDtypeStruct((tokens, k), kind) for kind in ("int32", "float32"))
+    return Layer(
+        jax.ShapeDtypeStruct((tokens, hidden), dtype),
+        Routing(*routing),
+        Experts(*(jax.ShapeDtypeStruct(shape, dtype) for shape in shapes)),
+    )
+
+
+def kernels_of(function, *arguments):
+    lowered = jax.jit(function).trace(*arguments).lower(lowering_platforms=("cuda",))
+    return sorted(re.findall(r"moe_([a-z_]+)_mosaic_gpu", lowered.as_text()))
+
+
+def forward(layer, **options):
+    return fused_moe(*layer, backend="mosaic", **options)
+
+
+def training(layer, **options):
+    def run(x, weights, experts):
+        return forward((x, Routing(layer.routing.ids, weights), experts), **options)
+
+    y, pull_back = jax.vjp(run, layer.x, layer.routing.weights, layer.experts)
+    return y, pull_back(y)
+
+
+@pytest.mark.parametrize("tokens", [1, 128, 300, 700, 1024, 1400, 8192])
+def test_every_height_forward_and_backward(tokens):
+    layer = abstract_layer(tokens, *QWEN, bias=tokens < 1000)
+    found = kernels_of(functools.partial(training, weight_on_input=tokens != 8192), layer)
+    assert set(found) == {"sort", "up", "project", "hidden_gradient", "outer"}
+
+
+@pytest.mark.parametrize("name", ACTIVATIONS)
+def test_every_activation_and_its_derivative(name):
+    activation = ACTIVATIONS[name]
+    layer = abstract_layer(2, 72, 40, 4096, 3, dtype="float16", parts=1 + activation.gated)
+    assert "hidden_gradient" in kernels_of(
+        functools.partial(training, activation=activation), layer
+    )
+
+
+@pytest.mark.parametrize("tokens", [1, 128, 300, 8192])
+@pytest.mark.parametrize(
+    ("scheme", "settings", "first"),
+    [
+        ("int8_channel", {}, ["project", "round_rows", "round_rows", "sort", "up"]),
+        ("fp8_block", {}, ["project", "round_rows", "sort", "up_in_blocks"]),
+        ("int8_w8a16", {"group_size": 32, "zero_points": True}, ["project", "sort", "up"]),
+        ("mxfp4", {}, ["project", "sort", "up"]),
+    ],
+    ids=["int8_channel", "fp8_block", "int8_w8a16", "mxfp4"],
+)
+def test_quantised_formats(scheme, settings, first, tokens):
+    x, routing, experts = abstract_layer(tokens, 2880, 2880, 128, 8, bias=True)
+    experts = jax.eval_shape(functools.partial(quantize, scheme=scheme, **settings), experts)
+    assert kernels_of(forward, (x, routing, experts)) == first
+
+
+def test_grouped_matmul_and_its_gradients():
+    def step(lhs, rhs, sizes):
+        product = functools.partial(grouped_matmul, group_sizes=sizes, backend="mosaic")
+        out, pull_back = jax.vjp(product, lhs, rhs)
+        return pull_back(out)
+
+    shapes = ((100, 72), "bfloat16"), ((3, 72, 40), "bfloat16"), ((3,), "int32")
+    found = kernels_of(step, *(jax.ShapeDtypeStruct(*shape) for shape in shapes))
+    assert found == ["outer", "project", "project"]
+
+
+def test_frozen_experts_cost_no_weight_gradients():
+    def dx(layer):
+        return jax.grad(lambda x: forward(layer._replace(x=x)).astype("float32").sum())(layer.x)
+
+    assert "outer" not in kernels_of(dx, abstract_layer(4, *QWEN))
+
+
+def test_like_layers_share_their_kernels():
+    def model(layer):
+        for _ in range(48):
+            layer = layer._replace(x=forward(layer))
+        return layer.x
+
+    assert kernels_of(model, abstract_layer(4, *QWEN)) == ["project", "sort", "up"]
+
+
+def test_training_with_tokens_split_over_a_mesh():
+    mesh = jax.make_mesh((2,), ("data",), devices=jax.devices("cpu")[:2])
+
+    def placed(tree, spec):
+        sharding = jax.NamedSharding(mesh, spec)
+        return jax.tree.map(
+            lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=sharding), tree
+        )
+
+    layer = abstract_layer(8, *QWEN)
+    with jax.set_mesh(mesh):
+        assert "outer" in kernels_of(
+            training, Layer(*placed(layer[:2], P("data")), placed(layer[2], P()))
+        )
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [(4096, 14336, 8, 2), QWEN, (7168, 2048, 32, 8), (2048, 1024, 64, 8), (2880, 2880, 32, 4)],
+    ids=str,
+)
+def test_the_backward_pass_keeps_little_more_than_x_and_h(shape):
+    tokens, (hidden, inner, _, k) = 8192, shape
+    layer = abstract_layer(tokens, *shape)
+
+    def size(tree):
+        return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
+
+    saved = jax.eval_shape(lambda layer: jax.vjp(forward, layer)[1], layer)
+
+    needed = 2 * tokens * hidden + 4 * tokens * k * inner
+    assert needed <= size(saved) - size(layer.experts) <= 1.01 * needed
