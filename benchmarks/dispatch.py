@@ -30,6 +30,7 @@ from moe_jax.parallel import CombineInput, Dispatcher, LowLatency, Normal
 
 RANKS, EXPERTS, TOP_K, TOP_RANKS = 8, 256, 8, 4  # DeepSeek-V3, with a group of experts to a rank.
 _TOLERANCE = 1e-2
+_LAPS = 32
 _TOKENS_IN_ROTATION = 2048  # With the rows made of them, several times an H100's L2 cache.
 
 
@@ -132,10 +133,30 @@ def _computed(tree: PyTree, batch: Batch) -> list[Array]:
     return [leaf for leaf in fresh.values() if isinstance(leaf, jax.Array)]
 
 
+def looped(step: Callable[[PyTree], PyTree]) -> Callable[[Sequence[PyTree]], PyTree]:
+    """`step` on each batch in turn, `_LAPS` times over.
+
+    A launch costs the host longer than a few of these steps take, so one launch must hold many.
+    """
+    lap = functools.partial(rotated(lambda _, batch: step(batch)), None)
+
+    def run(batches: Sequence[PyTree]) -> tuple[Array, list[PyTree]]:
+        def again(_: Array, state: tuple[Array, PyTree]) -> tuple[Array, list[PyTree]]:
+            # Tied to a counter, the batches look new in each lap, so no work leaves the loop.
+            laps, fresh = jax.lax.optimization_barrier((state[0], batches))
+            return laps + 1, lap(fresh)
+
+        shapes = jax.eval_shape(lap, batches)
+        blank = jax.tree.map(lambda shape: jax.lax.empty(shape.shape, shape.dtype), shapes)
+        return jax.lax.fori_loop(0, _LAPS, again, (0, blank))
+
+    return run
+
+
 def time_step(step: Callable[[PyTree], PyTree], batches: Sequence[PyTree]) -> tuple[float, PyTree]:
     """Microseconds a call, and the first batch's result."""
-    run = jax.jit(rotated(lambda _, batch: step(batch))).lower(None, batches).compile()
-    return microseconds(lambda: run(None, batches)) / len(batches), run(None, batches)[0]
+    run = jax.jit(looped(step)).lower(batches).compile()
+    return microseconds(lambda: run(batches)) / len(batches) / _LAPS, run(batches)[1][0]
 
 
 def measure(case: Case, hidden: int) -> dict[str, Any]:
@@ -158,8 +179,9 @@ def measure(case: Case, hidden: int) -> dict[str, Any]:
     if not error < _TOLERANCE:
         raise AssertionError(f"{dispatcher} brought the tokens back with an error of {error:.1e}.")
 
-    payloads = [batch.returns[-1][:rows] for batch in batches]
-    copy = min(time_step(step, payloads)[0] for step in (jnp.copy, jnp.negative))
+    # As whole words, which XLA moves fastest, and inverted, or it would not move them at all.
+    payloads = [batch.returns[-1][:rows].view(jnp.uint32) for batch in batches]
+    copy, _ = time_step(jnp.invert, payloads)
     names = {"dispatcher": dispatcher.format, "transport": dispatcher.transport}
     times = {"pack_us": packing, "unpack_us": unpacking, "copy_us": copy}
     return (

@@ -8,6 +8,7 @@ def test_the_timed_programs_bring_the_tokens_back(tmp_path, monkeypatch):
     """The benchmark itself raises if they do not."""
     monkeypatch.setattr(timing, "SECONDS", 0.002)
     monkeypatch.setattr(dispatch, "_TOKENS_IN_ROTATION", 1)
+    monkeypatch.setattr(dispatch, "_LAPS", 2)
     sizes = ["--hidden", "64", "--normal-tokens", "16", "--low-latency-tokens", "4"]
 
     assert dispatch.main([*sizes, "--out", str(tmp_path / "out.json")]) == 0
