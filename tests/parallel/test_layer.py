@@ -50,7 +50,10 @@ def hard_routings(layer):
 @pytest.mark.parametrize("dispatch", DISPATCHERS)
 def test_output_and_gradients_are_those_of_one_device(dispatch, mesh):
     mesh, layer = MESHES[mesh](), awkward_layer()
-    compiled = on_mesh(mesh, dispatch=dispatch).lower(lay_out(layer, mesh)).compile()
+    backend = "xla" if mesh.shape["expert"] == 8 else "reference"  # The latter compiles faster.
+    compiled = (
+        on_mesh(mesh, dispatch=dispatch, backend=backend).lower(lay_out(layer, mesh)).compile()
+    )
 
     for name, case in hard_routings(layer).items():
         actual = compiled(lay_out(case, mesh))
@@ -188,7 +191,11 @@ def test_a_capacity_drops_the_later_slots_and_counts_them(kind):
             sent[np.flatnonzero(sent // 2 == rank)[capacity:]] = -1
 
     y, aux = expert_parallel(
-        *lay_out(layer, mesh), mesh=mesh, dispatch=kind(capacity=capacity), return_aux=True
+        *lay_out(layer, mesh),
+        mesh=mesh,
+        dispatch=kind(capacity=capacity),
+        return_aux=True,
+        backend="reference",
     )
 
     assert aux.dropped == (ids != layer.routing.ids).sum() > 0

@@ -75,7 +75,9 @@ def test_weights_move_between_placements_and_are_never_gathered(kind):
 def test_every_copy_gets_its_logical_experts_gradient(dispatch):
     mesh, layer, placement = make_mesh(expert=2, tensor=2), awkward_layer(), Placement.of(PLACES, 8)
     placed = lay_out(layer._replace(experts=pick(layer.experts, PLACES)), mesh)
-    run = functools.partial(expert_parallel, mesh=mesh, dispatch=dispatch, placement=placement)
+    run = functools.partial(
+        expert_parallel, mesh=mesh, dispatch=dispatch, placement=placement, backend="reference"
+    )
 
     actual = jax.jit(functools.partial(output_and_gradients, run))(placed)
     own = {name: actual[name] for name in vars(layer.experts)}

@@ -42,7 +42,7 @@ def test_a_split_along_i_changes_nothing(dispatch, scheme, options):
 
 def test_gradients_pass_through_frozen_weights_in_every_round():
     layer = quantized_layer("int4_w4a16", 128, group_size=32, zero_points=True)
-    assert_matches_one_device(layer, make_mesh(expert=4, tensor=2))
+    assert_matches_one_device(layer, make_mesh(expert=4, tensor=2), backend="reference")
 
 
 def test_a_batch_wide_scale_never_sees_the_unused_rows():
