@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 from moe_jax.activation import Activation
 from moe_jax.backends.base import Backend
 from moe_jax.experts import Experts
+from moe_jax.parallel import expert_parallel
 from moe_jax.plan import Plan, make_plan, permute, unpermute
 from moe_jax.quant.array import QuantizedArray
 from moe_jax.quant.convert import dequantize, quantize
@@ -36,6 +37,7 @@ __all__ = [
     "apply_capacity",
     "choose_backend",
     "dequantize",
+    "expert_parallel",
     "fused_moe",
     "grouped_matmul",
     "grouped_mlp",

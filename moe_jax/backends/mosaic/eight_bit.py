@@ -122,7 +122,7 @@ class BlockScaledProduct(DenseProduct):
             start = [zeros(height)] * self.tiles.slabs, slot
             return lax.fori_loop(0, self.steps(job), one_step, start)
 
-        return self.at_least_height(job, at_height)
+        return self.at_least_height(refs, job, at_height)
 
     def _add_step(self, refs: Refs, slot: Scalar, totals: list[Array]) -> list[Array]:
         height = totals[0].shape[1]

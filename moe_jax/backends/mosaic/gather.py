@@ -15,7 +15,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from moe_jax import compat
 from moe_jax.backends.mosaic import lanes
 from moe_jax.backends.mosaic.lanes import Ref, Scalar, div, rem
-from moe_jax.backends.mosaic.smem import LINE, line_width
+from moe_jax.backends.mosaic.smem import LINE, address, line_width
 
 _PASS = 16  # rows
 _PIECE = 16  # bytes
@@ -59,7 +59,7 @@ def copy_rows(
     slabs, source_bytes = width // line_width(buffer.dtype), itemsize * source_gmem.shape[1]
     piece, line, band = rem(_lane(), 8), rem(div(_lane(), 8), 8), div(_lane(), 64)
     # Tiles of 8 lines follow each other along a row of slabs. The swizzle permutes each line.
-    target = lanes.shared_address(buffer.ref) + ((slot * height + top) * slabs) * LINE
+    target = address(buffer) + ((slot * height + top) * slabs) * LINE
     target += (band * 8 * slabs + line) * LINE + (piece ^ line) * _PIECE
     copy = f"""{{
         .reg .pred skip;

@@ -32,7 +32,10 @@ from moe_jax.backends.mosaic.smem import SLAB, Buffer, by_rows
 from moe_jax.backends.mosaic.staging import Piece, columns_of, staged_chunk, store_rows
 from moe_jax.compat import allow_autodiff_in_kernels, interpreting
 
-TALLEST = 128  # The epilogue needs the registers that a taller tile would take.
+
+def tallest_tile(depth: int) -> int:
+    """The epilogue spills beside taller sums, which only a long product before it makes up for."""
+    return 128 if depth <= 2048 else 160
 
 
 @jax.custom_jvp

@@ -46,11 +46,12 @@ def ptx(
 
     def emit(_: Any, scalars: list[Any], refs: list[Any]) -> list[Any]:
         inputs = *_registers(scalars), *(_address(ref, 64) for ref in refs)
-        types: Any = [ir.IntegerType.get_signless(32)] * results or None
-        flags: Any = {"has_side_effects": True, "convergent": True}
-        return list(
-            map(_scalar, utils.inline_ptx(text, *inputs, result_types=types, **flags) or ())
-        )
+        settings: Any = {"has_side_effects": True, "convergent": True}
+        if not results:
+            utils.inline_ptx(text, *inputs, **settings)
+            return []
+        types = [ir.IntegerType.get_signless(32)] * results
+        return list(map(_scalar, utils.inline_ptx(text, *inputs, result_types=types, **settings)))
 
     refs = [] if address_of is None else [address_of]
     ref_type = plgpu.RefType() if writes else read_only_ref_type()
@@ -70,9 +71,9 @@ def ptx_value(text: str, *operands: Scalar | int) -> Scalar:
     return run(*map(jnp.int32, operands))
 
 
-def shared_address(ref: Ref) -> Scalar:
-    """The byte at which a whole, untransformed buffer starts in shared memory."""
-    find = plgpu.inline_mgpu(arg_types=[plgpu.RefType()], return_type=_INTEGER)
+def shared_address(ref: Ref, transforms: tuple[Any, ...] = ()) -> Scalar:
+    """The byte at which a whole buffer starts in shared memory."""
+    find = plgpu.inline_mgpu(arg_types=[plgpu.RefType(transforms)], return_type=_INTEGER)
     return find(lambda _, ref: _scalar(_address(ref, 32)))(ref)
 
 

@@ -8,7 +8,7 @@ import jax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array
 
-from moe_jax.compat import interpreting
+from moe_jax.compat import interpreting, scratch_ref
 
 _COMPILER_PARAMS = plgpu.CompilerParams(
     approx_math=True,
@@ -38,7 +38,8 @@ def launch(
             # The launch overlaps the kernel before, whose results are ready after the wait.
             plgpu.griddepcontrol_wait()
             plgpu.griddepcontrol_launch_dependents()
-        kernel(SimpleNamespace(**gmem, **scratch_refs))
+        smem = {key: scratch_ref(scratch[key], ref) for key, ref in scratch_refs.items()}
+        kernel(SimpleNamespace(**gmem, **smem))
 
     results = plgpu.kernel(
         body,

@@ -1,6 +1,6 @@
 """The persistent, warp-specialised pipeline that every matrix kernel runs.
 
-One block stays on each multiprocessor and takes every `blocks`-th job. Its last warpgroup, the
+One block stays on each multiprocessor and takes one job after another. Its last warpgroup, the
 producer, works out where each job lies, posts that in a mailbox, and feeds a ring of stages.
 The others, the consumers, multiply the stages and finish the job while the producer is already
 loading the next.
@@ -17,7 +17,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array
 
-from moe_jax.backends.mosaic.lanes import Ref, Scalar, ceil_div, rem
+from moe_jax.backends.mosaic.jobs import NextJob, job_queue
+from moe_jax.backends.mosaic.lanes import Ref, Scalar, rem
 from moe_jax.backends.mosaic.launch import launch
 from moe_jax.backends.mosaic.smem import Buffer
 from moe_jax.backends.mosaic.tiles import Tiles
@@ -29,6 +30,7 @@ _SHARED_BYTES = (
     228 * _KIB
 )  # Of a multiprocessor. The system and the barriers take 2 for each block.
 _MOST_STAGES = 12
+_NO_MORE = -1  # In place of a job.
 
 Refs = SimpleNamespace  # A kernel's refs by name: `*_gmem` for arrays and `*_smem` for scratch.
 
@@ -106,22 +108,22 @@ def run_pipeline(
 ) -> dict[str, Any]:
     """Launch `program`, and give its outputs by name."""
     blocks = min(tiles.blocks, most_jobs)
+    is_shared = tiles.shares_jobs and most_jobs > 2 * blocks
 
     def kernel(refs: Refs) -> None:
         refs.ring, refs.mail = Ring(*refs.ring), Ring(*refs.mail)
         refs.consumer = lax.axis_index("warpgroup")
-        first = lax.axis_index("block")
-        my_jobs = ceil_div(program.job_count(refs) - first, blocks)
+        next_job = job_queue(blocks, refs.jobs_smem.at[MAILBOXES] if is_shared else None)
 
         @pl.when(refs.consumer == tiles.consumers)
         def _producer() -> None:
             _share_registers(tiles, 40, "decrease")
-            _produce(refs, program, my_jobs, lambda turn: first + turn * blocks)
+            _produce(refs, program, next_job)
 
         @pl.when(refs.consumer < tiles.consumers)
         def _consumer() -> None:
             _share_registers(tiles, 232, "increase")
-            _consume(refs, program, my_jobs)
+            _consume(refs, program)
 
     scratch = _lay_out(memory, tiles)
     return launch(name, kernel, blocks, tiles.consumers + 1, memory.inputs, memory.outputs, scratch)
@@ -184,7 +186,8 @@ def _lay_out(memory: Memory, tiles: Tiles) -> dict[str, Any]:
         counts = (arrivals, tiles.consumers)
         return [plgpu.Barrier(num_arrivals=count, num_barriers=size) for count in counts]
 
-    scratch = memory.scratch | {"jobs_smem": Buffer((MAILBOXES, len(Job._fields)), jnp.int32)}
+    jobs = Buffer((MAILBOXES + 1, len(Job._fields)), jnp.int32)  # The last row is for tickets.
+    scratch = memory.scratch | {"jobs_smem": jobs}
     # Every buffer starts on a KiB, so the small ones take more than their size.
     small = [part.nbytes for part in scratch.values() if isinstance(part, Buffer)]
     small += [0 for buffer in memory.stage.values() if buffer.nbytes % _KIB]
@@ -207,35 +210,51 @@ def _lay_out(memory: Memory, tiles: Tiles) -> dict[str, Any]:
     return {key: it.allocation() if isinstance(it, Buffer) else it for key, it in scratch.items()}
 
 
-def _produce(
-    refs: Refs, program: Program, my_jobs: Scalar, number: Callable[[Scalar], Scalar]
-) -> None:
-    def one_job(turn: Scalar, slot: Scalar) -> Scalar:
-        job, box = program.locate(refs, number(turn)), rem(turn, MAILBOXES)
+def _produce(refs: Refs, program: Program, next_job: NextJob) -> None:
+    count = program.job_count(refs)
+
+    def post(job: Job, turn: Scalar) -> Scalar:
+        box = rem(turn, MAILBOXES)
         refs.mail.await_empty(box)
         for field, value in enumerate(job):
             refs.jobs_smem[box, field] = value
+        return box
+
+    def one_job(state: tuple[Scalar, Scalar, Scalar]) -> tuple[Scalar, Scalar, Scalar]:
+        number, turn, slot = state
+        job = program.locate(refs, number)
+        box = post(job, turn)
         program.annotate(refs, job, box)
         plgpu.barrier_arrive(refs.mail.full.at[box])
-        return program.load(refs, job, slot)
+        slot = program.load(refs, job, slot)
+        return next_job(number, turn, count), turn + 1, slot
 
-    lax.fori_loop(0, my_jobs, one_job, jnp.int32(0))
+    start = lax.axis_index("block"), jnp.int32(0), jnp.int32(0)
+    _, turns, _ = lax.while_loop(lambda state: state[0] < count, one_job, start)
+    last = post(Job(*[jnp.int32(_NO_MORE)] * len(Job._fields)), turns)
+    plgpu.barrier_arrive(refs.mail.full.at[last])
     for ring in (refs.ring, refs.mail):  # No barrier may be left with a phase that nobody saw.
         pl.loop(0, ring.size)(ring.await_empty)
 
 
-def _consume(refs: Refs, program: Program, my_jobs: Scalar) -> None:
-    def one_job(turn: Scalar, slot: Scalar) -> Scalar:
-        box = rem(turn, MAILBOXES)
+def _consume(refs: Refs, program: Program) -> None:
+    def has_job(box: Scalar) -> Scalar:
         refs.mail.await_full(box)
+        return refs.jobs_smem[box, 0] != _NO_MORE
+
+    def one_job(state: tuple[Scalar, Scalar, Scalar]) -> tuple[Scalar, Scalar, Scalar]:
+        _, box, slot = state
         job = Job(*(refs.jobs_smem[box, field] for field in range(len(Job._fields))))
         slot = program.compute(refs, job, box, slot)
         refs.mail.release(box)
-        return slot
+        box = refs.mail.next(box)
+        return has_job(box), box, slot
 
     for ring in (refs.ring, refs.mail):  # All slots start empty.
         pl.loop(0, ring.size)(ring.release)
-    lax.fori_loop(0, my_jobs, one_job, jnp.int32(0))
+    first = jnp.int32(0)
+    _, last, _ = lax.while_loop(lambda state: state[0], one_job, (has_job(first), first, first))
+    refs.mail.release(last)
     plgpu.wait_smem_to_gmem(0)
 
 

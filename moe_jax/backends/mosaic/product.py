@@ -155,10 +155,10 @@ class Product(abc.ABC):
             accumulators = [plgpu.ACC((SLAB, height), dtype)] * self.tiles.slabs
             return multiply(refs, self.steps(job), slot, issue, accumulators)
 
-        return self.at_least_height(job, at_height)
+        return self.at_least_height(refs, job, at_height)
 
     def at_least_height(
-        self, job: Job, loop: Callable[[int], tuple[list[Array], Scalar]]
+        self, refs: Refs, job: Job, loop: Callable[[int], tuple[list[Array], Scalar]]
     ) -> tuple[SumsOf, Scalar]:
         """Run `loop(height)` for the least height that covers the job's rows.
 
@@ -177,7 +177,9 @@ class Product(abc.ABC):
         loops = [
             functools.partial(padded, height) for height in range(shortest, tallest + 1, GRANULE)
         ]
-        sums, slot = lax.switch(div(job.rows - shortest + GRANULE - 1, GRANULE), loops)
+        # Past the matrix's last feature there are only zeros to multiply.
+        rows = jnp.where(self.feature(refs, job, 0) < self.shape[2], job.rows, 0)
+        sums, slot = lax.switch(div(rows - shortest + GRANULE - 1, GRANULE), loops)
         return lambda turn: [total[:, turn * chunk : (turn + 1) * chunk] for total in sums], slot
 
     def load_by_feature(self, refs: Refs, job: Job, vectors_gmem: Ref) -> list[Float[Array, " 64"]]:

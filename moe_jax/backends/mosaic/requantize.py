@@ -20,6 +20,7 @@ from moe_jax.backends.mosaic.pipeline import Job, Refs
 from moe_jax.backends.mosaic.smem import SLAB, Buffer, lines
 from moe_jax.backends.mosaic.staging import columns_of, copy_out
 from moe_jax.backends.mosaic.tiles import Tiles
+from moe_jax.compat import store_despite_conflicts
 from moe_jax.quant.codes import SMALLEST_AMAX, limit_of
 from moe_jax.quant.schemes import BLOCK_SIDE
 
@@ -67,7 +68,8 @@ def store_block(
     codes_smem = refs.out_smem.at[refs.consumer, 0]
     plgpu.wait_smem_to_gmem(0, wait_read_only=True)
     for index, half in enumerate(halves):
-        codes_smem[:, index * SLAB : (index + 1) * SLAB] = _round(half * factors, codes_smem.dtype)
+        codes = _round(half * factors, codes_smem.dtype)
+        store_despite_conflicts(codes_smem.at[:, pl.ds(index * SLAB, SLAB)], codes)
     refs.out_scales_smem[refs.consumer] = scales
     plgpu.commit_smem()
 

@@ -18,7 +18,7 @@ from jaxtyping import Array, Shaped
 
 from moe_jax.backends.mosaic import lanes
 from moe_jax.backends.mosaic.lanes import Ref, Scalar
-from moe_jax.backends.mosaic.smem import LINE, SLAB
+from moe_jax.backends.mosaic.smem import LINE, SLAB, address
 from moe_jax.compat import interpreting
 
 _DEPTH = 32  # The columns of one instruction.
@@ -42,11 +42,11 @@ def start_product(
 
         return pl.run_scoped(multiply, plgpu.ACC((SLAB, height), dtype))
 
-    def emit(_: Any, *addresses: Any) -> Any:
+    def emit(_: Any, *starts: Any) -> Any:
         element = utils.dtype_to_ir_type(dtype)
         sums = utils.inline_ptx(
             _instructions(height, is_int=dtype == jnp.int32),
-            *(address.registers.item() for address in addresses),
+            *(start.registers.item() for start in starts),
             result_types=[element] * (height // 2),
             has_side_effects=True,
             convergent=True,
@@ -55,8 +55,8 @@ def start_product(
         pairs = [vector.from_elements(pair, sums[i : i + 2]) for i in range(0, len(sums), 2)]
         return lanes.as_accumulator(np.array(pairs, dtype=object), dtype)
 
-    a = lanes.shared_address(a_smem.ref) + (slot * a_smem.shape[1] + slab * SLAB) * LINE
-    b = lanes.shared_address(b_smem.ref) + slot * b_smem.shape[1] * LINE
+    a = address(a_smem) + (slot * a_smem.shape[1] + slab * SLAB) * LINE
+    b = address(b_smem) + slot * b_smem.shape[1] * LINE
     result = plgpu.ShapeDtypeStruct((SLAB, height), dtype, plgpu.Layout.WGMMA)
     return plgpu.inline_mgpu(arg_types=[lanes.SCALAR] * 2, return_type=result)(emit)(a, b)
 
@@ -73,8 +73,8 @@ def _instructions(height: int, *, is_int: bool) -> str:
     sums = ", ".join(f"${index}" for index in range(count))
     types, signs = ("s32.s8.s8", "") if is_int else ("f32.e4m3.e4m3", ", 1, 1")
     text = ["{ .reg .b32 low; .reg .b64 a, b;"]
-    for name, address in {"a": count, "b": count + 1}.items():
-        text += [f"bfe.u32 low, ${address}, 4, 14; mov.b64 {name}, {{low, {_DESCRIPTOR}}};"]
+    for name, operand in {"a": count, "b": count + 1}.items():
+        text += [f"bfe.u32 low, ${operand}, 4, 14; mov.b64 {name}, {{low, {_DESCRIPTOR}}};"]
     text += ["wgmma.fence.sync.aligned;"]
     for column in range(0, LINE, _DEPTH):
         shape, adds = f"m64n{height}k{_DEPTH}", int(column > 0)

@@ -11,7 +11,7 @@ from moe_jax.backends.base import HiddenGradient, Options, Order
 from moe_jax.backends.mosaic import forward
 from moe_jax.backends.mosaic.eight_bit import BlockScaledProduct
 from moe_jax.backends.mosaic.formats import height_for, make_product, rows_for
-from moe_jax.backends.mosaic.hidden_gradient import TALLEST, hidden_gradient
+from moe_jax.backends.mosaic.hidden_gradient import hidden_gradient, tallest_tile
 from moe_jax.backends.mosaic.outer import outer
 from moe_jax.backends.mosaic.product import Rows
 from moe_jax.backends.mosaic.schedule import make_schedule
@@ -79,9 +79,9 @@ class MosaicSteps:
         options: Options,
         keep_scaled: bool,
     ) -> HiddenGradient:
-        schedule = order.schedule
-        if schedule.height > TALLEST:
-            schedule = make_schedule(order.bounds, len(order.row_slots), TALLEST)
+        schedule, tallest = order.schedule, tallest_tile(source.shape[1])
+        if schedule.height > tallest:
+            schedule = make_schedule(order.bounds, len(order.row_slots), tallest)
         rows = Rows(source, order.row_slots, slot_weights=weights.ravel())
         product = make_product(rows, w2, schedule, source.dtype)
         return hidden_gradient(product, hidden, options, keep_scaled)

@@ -32,6 +32,11 @@ class Tiles:
     residents: int = 1
 
     @property
+    def shares_jobs(self) -> bool:
+        """Short tiles read each weight once whatever their order, and cannot spare a launch."""
+        return self.height > 64
+
+    @property
     def features(self) -> int:
         return self.consumers * self.slabs * SLAB
 
@@ -60,5 +65,6 @@ def outer_tiles(rows: int, groups: int, features: int, width: int, sms: int) -> 
     if features <= SLAB or width <= SLAB:
         side = 1 if features <= SLAB else 2
         return Tiles(SLAB if width <= SLAB else 128, SLAB, sms, consumers=side, slabs=side)
-    # Short sums are bound by their stores, so a whole tile should leave while the next is summed.
-    return Tiles(128, SLAB, sms, staged_chunks=2) if rows < 512 * groups else Tiles(192, SLAB, sms)
+    if rows <= 128 * groups:  # Bound by its stores: a whole tile leaves while the next is summed.
+        return Tiles(128, SLAB, sms, staged_chunks=2)
+    return Tiles(192, SLAB, sms)
