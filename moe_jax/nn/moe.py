@@ -192,7 +192,7 @@ class MoE(nnx.Module):
         return module
 
     def quantized(self, scheme: str, *, shared: bool = True, **options: Any) -> Self:
-        """A copy of the layer whose experts' matrices are quantised, and so no longer trained.
+        """A copy of the layer whose experts' matrices are quantised, and so frozen.
 
         Args:
             scheme, options: as in `quantize`. Static `input_scales` are the routed experts' only.

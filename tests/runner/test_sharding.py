@@ -88,7 +88,7 @@ def test_token_counts_that_an_automatic_mesh_does_not_divide():
 @pytest.mark.parametrize(("backend", "fuse"), [*PATHS, ("reference", True)])
 @pytest.mark.parametrize(
     ("check_vma", "axes"),
-    [(True, {"data", "model"}), (False, {"data", "model"}), (True, {"data"})],
+    [(True, ("data", "model")), (False, ("data", "model")), (True, ("data",))],
     ids=str,
 )
 def test_inside_a_callers_shard_map(backend, fuse, check_vma, axes):
@@ -97,7 +97,7 @@ def test_inside_a_callers_shard_map(backend, fuse, check_vma, axes):
         functools.partial(fused_moe, backend=backend, fuse=fuse),
         in_specs=(P("data"), P("data"), P()),
         out_specs=P("data"),
-        axis_names=axes,
+        axis_names=set(axes),
         check_vma=check_vma,
     )
     with jax.set_mesh(mesh):
