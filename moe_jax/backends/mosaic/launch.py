@@ -39,7 +39,8 @@ def launch(
             plgpu.griddepcontrol_wait()
             plgpu.griddepcontrol_launch_dependents()
         smem = {key: scratch_ref(scratch[key], ref) for key, ref in scratch_refs.items()}
-        kernel(SimpleNamespace(**gmem, **smem))
+        with jax.enable_x64(False):  # Indices are 32 bits wide, whatever the caller has set.
+            kernel(SimpleNamespace(**gmem, **smem))
 
     results = plgpu.kernel(
         body,

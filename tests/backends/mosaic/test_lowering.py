@@ -134,3 +134,8 @@ def test_the_backward_pass_keeps_little_more_than_x_and_h(shape):
 
     needed = 2 * tokens * hidden + 4 * tokens * k * inner
     assert needed <= size(saved) - size(layer.experts) <= 1.01 * needed
+
+
+def test_the_kernels_lower_with_64_bit_types_enabled():
+    with jax.enable_x64(True):
+        assert "outer" in kernels_of(training, abstract_layer(2, 72, 40, 8, 2, bias=True))
