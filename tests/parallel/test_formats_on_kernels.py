@@ -1,0 +1,31 @@
+"""Each dispatcher lowers together with the kernels for a quantised format."""
+
+import functools
+
+import jax
+import pytest
+
+from moe_jax import expert_parallel, quantize
+from moe_jax.compat import HAS_MOSAIC
+from tests.layers import random_layer
+from tests.parallel.meshes import make_mesh
+
+
+@pytest.mark.skipif(not HAS_MOSAIC, reason="the Mosaic kernels need jax 0.11.2")
+@pytest.mark.parametrize(
+    ("dispatch", "scheme", "kernel"),
+    [
+        ("standard", "mxfp4", "moe_up"),
+        ("normal", "fp8_block", "moe_up_in_blocks"),
+        ("prefill", "int8_channel", "moe_round_rows"),
+        ("low_latency", "int4_w4a16", "moe_up"),
+    ],
+)
+def test_quantised_kernels_lower_between_dispatch_and_combine(dispatch, scheme, kernel):
+    x, routing, experts = random_layer(8, 128, 128, 8, 2, dtype="bfloat16")
+    experts = jax.eval_shape(functools.partial(quantize, scheme=scheme), experts)
+    run = functools.partial(
+        expert_parallel, mesh=make_mesh(expert=2), dispatch=dispatch, backend="mosaic"
+    )
+    lowered = jax.jit(run).trace(x, routing, experts).lower(lowering_platforms=("cuda",))
+    assert f"{kernel}_mosaic_gpu" in lowered.as_text()
