@@ -14,9 +14,9 @@ from moe_jax.experts import Experts
 from moe_jax.parallel.dispatcher import Dispatcher
 from moe_jax.parallel.layer import as_dispatcher
 from moe_jax.parallel.layout import check_positive, experts_per_rank
-from moe_jax.parallel.tokens import reshard
 from moe_jax.parallel.weights import TENSOR_AXIS, expert_shardings, find_tensor_axis
 from moe_jax.quant.array import QuantizedArray
+from moe_jax.runner.sharding import reshard
 
 
 @dataclasses.dataclass(frozen=True)

@@ -15,9 +15,9 @@ from jaxtyping import Array, Bool, Int, Shaped
 
 from moe_jax.parallel.layout import experts_per_rank
 from moe_jax.parallel.standard import sum_over
-from moe_jax.parallel.tokens import reshard
 from moe_jax.parallel.weights import find_tensor_axis
 from moe_jax.routing.placement import Placement
+from moe_jax.runner.sharding import reshard
 
 Tree = TypeVar("Tree")
 

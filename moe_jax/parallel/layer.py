@@ -19,13 +19,14 @@ from moe_jax.parallel.normal import Normal
 from moe_jax.parallel.prefill import Prefill
 from moe_jax.parallel.rank import Settings, layer_on_rank
 from moe_jax.parallel.standard import Standard, sum_over
-from moe_jax.parallel.tokens import join_shares, reshard, split_tokens, take_share
+from moe_jax.parallel.tokens import join_shares, split_tokens, take_share
 from moe_jax.parallel.weights import TENSOR_AXIS, expert_shardings, find_tensor_axis, tensor_shard
 from moe_jax.routing.balance import count_slots
 from moe_jax.routing.inputs import checked_routing
 from moe_jax.routing.placement import Placement
 from moe_jax.routing.record import Routing
 from moe_jax.runner.registry import check_backend_name
+from moe_jax.runner.sharding import reshard
 
 _BY_NAME: dict[str, Dispatcher] = {
     dispatcher.format: dispatcher for dispatcher in (Standard(), Normal(), Prefill(), LowLatency())

@@ -5,8 +5,10 @@ import math
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import Mesh, PartitionSpec
 from jaxtyping import Array, Shaped
+
+from moe_jax.runner.sharding import axis_names
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,15 +70,3 @@ def join_shares(share: Shaped[Array, "t ..."], axes: tuple[str, ...], tokens: in
     shares = jnp.zeros_like(share, shape=(jax.lax.axis_size(axes), *share.shape))
     shares = jax.lax.psum(shares.at[jax.lax.axis_index(axes)].set(share), axes)
     return shares.reshape(-1, *share.shape[1:])[:tokens]
-
-
-def reshard(array: Array, mesh: Mesh, spec: PartitionSpec) -> Array:
-    """Move along the explicit axes, as `shard_map` itself does along the automatic ones."""
-    if not mesh.explicit_axes:
-        return array
-    entries = (tuple(n for n in axis_names(entry) if n in mesh.explicit_axes) for entry in spec)
-    return jax.reshard(array, NamedSharding(mesh, PartitionSpec(*(e or None for e in entries))))
-
-
-def axis_names(entry: str | tuple[str, ...] | None) -> tuple[str, ...]:
-    return (entry,) if isinstance(entry, str) else tuple(entry or ())

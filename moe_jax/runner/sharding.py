@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
-from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array
 
 from moe_jax.compat import varying_axes
@@ -30,7 +30,7 @@ def over_tokens(
     x = per_token[0]
     mesh = _mesh_of((per_token, shared))
     free = [name for name in mesh.axis_names if name not in mesh.manual_axes]
-    if mesh.manual_axes and token_spec is None and not _axes(mesh, AxisType.Explicit):
+    if mesh.manual_axes and token_spec is None and not mesh.explicit_axes:
         free = []  # JAX often cannot differentiate a map within a map, so none is added unasked.
 
     def local(per_token: Any, shared: Any) -> Array:
@@ -44,7 +44,7 @@ def over_tokens(
     mapped = jax.shard_map(
         local, mesh=mesh, in_specs=(spec, PartitionSpec()), out_specs=spec, axis_names=set(free)
     )
-    return mapped(_reshard(per_token, mesh, spec), _reshard(shared, mesh, PartitionSpec()))
+    return mapped(reshard(per_token, mesh, spec), reshard(shared, mesh, PartitionSpec()))
 
 
 def on_every_device(function: Callable[..., Array], *arguments: Any) -> Array:
@@ -79,9 +79,9 @@ def _token_spec(x: Array, mesh: AbstractMesh, wanted: PartitionSpec | None) -> P
                 f"x, whose shape is {x.shape}."
             )
         return PartitionSpec(*wanted[: len(leading)])
-    splits = [_names(entry) for entry in jax.typeof(x).sharding.spec[: len(leading)]]
+    splits = [axis_names(entry) for entry in jax.typeof(x).sharding.spec[: len(leading)]]
     splits += [()] * (len(leading) - len(splits))
-    for name in _axes(mesh, AxisType.Auto):
+    for name in mesh.auto_axes:
         for axis, size in enumerate(leading):
             if size % math.prod(mesh.shape[other] for other in (*splits[axis], name)) == 0:
                 splits[axis] += (name,)
@@ -89,18 +89,14 @@ def _token_spec(x: Array, mesh: AbstractMesh, wanted: PartitionSpec | None) -> P
     return PartitionSpec(*(names or None for names in splits))
 
 
-def _reshard(tree: Tree, mesh: AbstractMesh, spec: PartitionSpec) -> Tree:
+def reshard(tree: Tree, mesh: Mesh | AbstractMesh, spec: PartitionSpec) -> Tree:
     """`shard_map` moves data along automatic axes itself, but not along explicit ones."""
-    explicit = _axes(mesh, AxisType.Explicit)
+    explicit = mesh.explicit_axes
     if not explicit:
         return tree
-    entries = [tuple(name for name in _names(entry) if name in explicit) for entry in spec]
+    entries = [tuple(name for name in axis_names(entry) if name in explicit) for entry in spec]
     return jax.reshard(tree, NamedSharding(mesh, PartitionSpec(*(e or None for e in entries))))
 
 
-def _axes(mesh: AbstractMesh, kind: AxisType) -> list[str]:
-    return [name for name, its in zip(mesh.axis_names, mesh.axis_types, strict=True) if its == kind]
-
-
-def _names(entry: str | tuple[str, ...] | None) -> tuple[str, ...]:
+def axis_names(entry: str | tuple[str, ...] | None) -> tuple[str, ...]:
     return (entry,) if isinstance(entry, str) else tuple(entry or ())
