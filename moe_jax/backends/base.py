@@ -1,7 +1,7 @@
 """What the runner asks of a backend."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import jax
@@ -11,6 +11,9 @@ from jaxtyping import Array, Float, Int
 from moe_jax.activation import Activation
 from moe_jax.experts import Experts, Matrices
 from moe_jax.routing.record import Routing
+from moe_jax.routing.scores import Score
+from moe_jax.routing.selection import Selection
+from moe_jax.tiling import Tiling
 
 
 @dataclasses.dataclass(frozen=True)
@@ -141,6 +144,33 @@ class Steps(Protocol):
         """For each expert, its rows transposed times its source; [E, H, N] with `transpose`."""
 
 
+class Tuner(Protocol):
+    """Steps whose tiles a caller can set."""
+
+    def candidates(self, problem: Problem, slots: int) -> Sequence[Tiling]:
+        """The settings that are worth timing for a call with T·k = `slots`."""
+
+    def steps(self, tiling: Tiling) -> Steps:
+        """Equal for equal settings. A step raises ValueError if it cannot work with them."""
+
+
+class Router(Protocol):
+    """Choosing and weighing each token's experts in one kernel."""
+
+    def takes(self, num_experts: int, selection: Selection) -> bool: ...
+
+    def __call__(
+        self,
+        logits: Float[Array, "T E"],
+        bias: Float[Array, " E"] | None,
+        selection: Selection,
+        score: Score,
+        renormalize: bool,
+        scale: float,
+    ) -> Routing:
+        """What `choose` and `weigh` give, the weights times `scale`. It needs no derivative."""
+
+
 @dataclasses.dataclass(frozen=True)
 class Backend:
     """One way to compute the experts. Only `name` and `matmul` are required.
@@ -151,6 +181,8 @@ class Backend:
             differentiate and batch `matmul` itself.
         layer: the whole layer as one differentiable function, preferred to staging.
         steps: fused kernels, preferred to both.
+        tuner: the same steps with a caller's tile settings.
+        router: preferred to routing with XLA.
         schemes: the quantisation schemes that it takes.
         obstacle: says why the backend cannot do a call, or gives None.
     """
@@ -161,6 +193,8 @@ class Backend:
     weight_gradient: WeightGradient | None = None
     layer: Layer | None = None
     steps: Steps | None = None
+    tuner: Tuner | None = None
+    router: Router | None = None
     schemes: tuple[str, ...] = ()
     obstacle: Callable[[Problem], str | None] = lambda problem: None
 
