@@ -1,53 +1,33 @@
 """Time moe_jax and its peers on one card in one run, save the results, and print the ratios.
 
 pip download --no-deps sglang==1.0.1
-python -m benchmarks.compare --sglang-wheel sglang-1.0.1-*.whl --out forward.json
-python -m benchmarks.compare --backward --out backward.json
-python -m benchmarks.compare --schemes int4,int8_w8a16,mxfp4 --out weight_only.json
+python -m benchmarks.compare --sglang-wheel sglang-1.0.1-*.whl --sections all --out results
+python -m benchmarks.compare --sections backward int4 --out results
+python -m benchmarks.compare --schemes int4,mxfp4 --shapes olmoe --out weight_only.json
 """
 
 import argparse
-import functools
-import itertools
+import dataclasses
 import os
 import sys
 import tempfile
 import time
 import zipfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
 
-from benchmarks.contenders import CUBLAS, SGLANG, TORCH, Settings, build
+from benchmarks.contenders import SGLANG, Settings
+from benchmarks.jobs import jobs_for
 from benchmarks.peers.sglang.wheel import unpack
 from benchmarks.report import report
+from benchmarks.sections import PEERS, SECTIONS, Entry, Section
 from benchmarks.turns import Job, Patience, Ready, take_turns
-from moe_jax.bench.cases import STANDARD_SHAPES, STANDARD_TOKENS, Case
 from moe_jax.bench.choices import choices
-from moe_jax.bench.layer import RAGGED_DOT
-from moe_jax.bench.options import add_case_options, add_schemes_option, chosen_cases, positive
-from moe_jax.bench.results import OURS, Results
+from moe_jax.bench.options import add_case_options, add_schemes_option, positive
+from moe_jax.bench.results import Results
 from moe_jax.quant.schemes import BLOCK_SIDE
 
-_TRAINING_TOKENS = (1024, 8192)
-
-
-class Peer(NamedTuple):
-    name: str
-    schemes: tuple[str, ...]
-    has_backward: bool
-
-    def takes(self, case: Case) -> bool:
-        is_tiled = case.shape.hidden % BLOCK_SIDE == case.shape.intermediate % BLOCK_SIDE == 0
-        return case.scheme in self.schemes and (is_tiled or not case.is_quantized)
-
-
-_PEERS = {
-    "sglang": Peer(SGLANG, ("bf16", "fp8_block", "int4_w4a16"), has_backward=False),
-    "torch": Peer(TORCH, ("bf16",), has_backward=True),
-    "cublas": Peer(CUBLAS, ("bf16",), has_backward=False),
-    "ragged_dot": Peer(RAGGED_DOT, ("bf16",), has_backward=True),
-}
+Files = Mapping[Path, Sequence[Entry]]  # What each file of results is to hold.
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -57,16 +37,34 @@ def _parser() -> argparse.ArgumentParser:
     add_case_options(parser)
     add_schemes_option(parser)
     add = parser.add_argument
-    add("--out", type=Path, required=True, help="the JSON file, rewritten after each case")
+    add(
+        "--sections",
+        nargs="+",
+        choices=["all", *SECTIONS],
+        metavar="NAME",
+        help=f"all, or some of: {' '.join(SECTIONS)}; --shapes, --tokens and --peers apply",
+    )
+    add(
+        "--out",
+        type=Path,
+        required=True,
+        help="the JSON file, rewritten after each case; with --sections, a folder for one each",
+    )
     add(
         "--peers",
         nargs="*",
-        choices=_PEERS,
+        choices=PEERS,
         help="default: sglang, or torch with --backward; with none, stored times stand in",
     )
     add("--sglang-wheel", type=Path, help="the wheel of sglang 1.0.1, or a trimmed copy")
     add("--backend", default="auto", help="ours (default: %(default)s)")
     add("--device", choices=("cuda", "cpu"), default="cuda", help="cpu is for smoke tests only")
+    add(
+        "--processes",
+        type=positive,
+        default=min(os.cpu_count() or 1, 16),
+        help="about how many compile at once (default: %(default)s)",
+    )
     add(
         "--compile-timeout",
         type=positive,
@@ -77,40 +75,33 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _entries(args: argparse.Namespace, cases: Sequence[Case]) -> dict[str, list[Case]]:
-    """The cases of each contender."""
-    entries = {OURS: list(cases)}
-    if args.peers is None:
-        keys = ["torch" if args.backward else "sglang"]
-        # In int4 SGLang's Triton kernel is behind Marlin, whose stored times are the target.
-        cases = [case for case in cases if case.scheme != "int4_w4a16"]
-    else:
-        keys = args.peers
-    for key in keys:
-        peer = _PEERS[key]
-        if args.backward and not peer.has_backward:
+def _sections(args: argparse.Namespace) -> dict[Path, Section]:
+    if args.sections is None:
+        section = SECTIONS["backward" if args.backward else "forward"]
+        return {args.out: section._replace(schemes=args.schemes or ["bf16"], routing=args.routing)}
+    if args.schemes or args.backward or args.routing != "uniform":
+        raise ValueError("A section has its own --schemes, --backward and --routing")
+    names = SECTIONS if "all" in args.sections else args.sections
+    return {args.out / f"{name}.json": SECTIONS[name] for name in names}
+
+
+def _files(args: argparse.Namespace) -> Files:
+    given = {axis: vars(args)[axis] for axis in ("shapes", "tokens") if vars(args)[axis]}
+    sections = _sections(args)
+    files = {path: own._replace(**given).entries(args.peers) for path, own in sections.items()}
+    names = {name for entries in files.values() for name, _ in entries}
+    for key in args.peers or ():
+        peer = PEERS[key]
+        if not peer.has_backward and all(section.backward for section in sections.values()):
             raise ValueError(f"{key} has no backward pass")
-        if own := [case for case in cases if peer.takes(case)]:
-            entries[peer.name] = own
-        elif args.peers:
+        if peer.name not in names:
             raise ValueError(
                 f"{key} takes none of these cases. It has {', '.join(peer.schemes)}, and "
                 f"quantised ones only if H and I are multiples of {BLOCK_SIDE}"
             )
-    if SGLANG in entries and args.sglang_wheel is None:
+    if SGLANG in names and args.sglang_wheel is None:
         raise ValueError("sglang needs --sglang-wheel: pip download --no-deps sglang==1.0.1")
-    return entries
-
-
-def _jobs(entries: Mapping[str, Sequence[Case]], settings: Settings) -> Iterator[Job]:
-    """A job for each contender, scheme and shape. SGLang compiles in its own pool, so has one."""
-    for name, cases in entries.items():
-        job = functools.partial(Job, name, functools.partial(build, name, settings))
-        if name == SGLANG:
-            yield job(cases)
-            continue
-        for _, group in itertools.groupby(cases, lambda case: (case.scheme, case.shape)):
-            yield job(list(group))
+    return files
 
 
 def _share(device: str) -> None:
@@ -125,7 +116,12 @@ def _share(device: str) -> None:
         os.environ.update(JAX_PLATFORMS="cpu", TRITON_INTERPRET="1")
 
 
-def _record(jobs: Sequence[Job], patience: Patience, results: Results, path: Path) -> None:
+def _part(results: Results, entries: Sequence[Entry]) -> Results:
+    found = {key: results.measurements[key] for key in entries if key in results.measurements}
+    return Results(results.device, results.versions, found)
+
+
+def _record(jobs: Sequence[Job], patience: Patience, results: Results, files: Files) -> None:
     began = time.monotonic()
     for event in take_turns(jobs, patience):
         if isinstance(event, Ready):
@@ -135,33 +131,37 @@ def _record(jobs: Sequence[Job], patience: Patience, results: Results, path: Pat
         else:
             found = results.measurements[event.name, event.case] = event.measurement
             news = f"{event.case}: {found.failure or f'{found.microseconds} µs'}"
-            results.save(path)
+            for path, entries in files.items():
+                if (event.name, event.case) in entries:
+                    _part(results, entries).save(path)
         print(f"[{time.monotonic() - began:4.0f} s] {event.name} {news}", file=sys.stderr)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = _parser()
     args = parser.parse_args(argv)
-    tokens = _TRAINING_TOKENS if args.backward else STANDARD_TOKENS
-    cases = chosen_cases(args, args.schemes or ["bf16"], STANDARD_SHAPES, tokens)
     results = Results(device=args.device, versions={})
     with tempfile.TemporaryDirectory() as folder:
         settings = Settings(args.device, args.backend, Path(folder))
         try:  # Find bad input now, and not after a minute of compiling.
-            entries = _entries(args, cases)
-            if SGLANG in entries:
+            files = _files(args)
+            entries = [entry for own in files.values() for entry in own]
+            if any(name == SGLANG for name, _ in entries):
                 unpack(args.sglang_wheel, settings.sglang_root)
-            for case in cases:
-                choices(case)
-            results.save(args.out)
+            for _, case in entries:
+                choices(dataclasses.replace(case, tokens=1))
+            if args.sections:
+                args.out.mkdir(parents=True, exist_ok=True)
+            for path in files:
+                results.save(path)
         except zipfile.BadZipFile as error:
             parser.error(f"{args.sglang_wheel}: {error}")
         except (OSError, ValueError) as error:
             parser.error(str(error))
         _share(args.device)
-        jobs = list(_jobs(entries, settings))
-        _record(jobs, Patience(compiling=args.compile_timeout), results, args.out)
-    print(report(results))
+        jobs = list(jobs_for(entries, settings, args.processes))
+        _record(jobs, Patience(compiling=args.compile_timeout), results, files)
+    print("\n\n".join(report(_part(results, own)) for own in files.values()))
     return int(any(found.failure for found in results.measurements.values()))
 
 

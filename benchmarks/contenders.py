@@ -49,7 +49,7 @@ class JaxContender:
                 works[case] = self.work(case)
             except ValueError as error:
                 self.refusals[case] = describe(error)
-        self.trials = compile_all(works)
+        self.trials = compile_all(works, threads=2)  # One lowers while the other compiles.
 
     def measure(self, case: Case) -> Measurement:
         if case in self.refusals:
@@ -69,7 +69,8 @@ class Settings(NamedTuple):
     sglang_root: Path  # The unpacked wheel.
 
 
-def build(name: str, settings: Settings) -> Contender:
+def build(name: str, settings: Settings, processes: int) -> Contender:
+    """`processes` is how many the contender may compile in, over all of its jobs."""
     if name == OURS:
         return JaxContender(lambda case: fused_moe_work(case, settings.backend))
     if name == RAGGED_DOT:
@@ -77,7 +78,7 @@ def build(name: str, settings: Settings) -> Contender:
     if name == SGLANG:
         from benchmarks.peers.sglang.contender import SGLang
 
-        return SGLang(settings.device, settings.sglang_root)
+        return SGLang(settings.device, settings.sglang_root, processes)
     if name == TORCH:
         from benchmarks.peers.torch_grouped import TorchGrouped
 

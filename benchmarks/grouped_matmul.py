@@ -41,13 +41,17 @@ class Batch(NamedTuple):
     d_out: Float[Array, "M N"] | None
 
 
-def _draw(case: Case) -> tuple[Float[Array, "G K N"], list[Batch]]:
+def _rhs(case: Case) -> Float[Array, "G K N"]:
     _, hidden, inner, count, _ = case.shape
-    rhs = normal(0, (count, hidden, 2 * inner), case.scheme, fan_in=hidden)
+    return normal(0, (count, hidden, 2 * inner), case.scheme, fan_in=hidden)
+
+
+def _batches(case: Case) -> list[Batch]:
+    _, hidden, inner, count, _ = case.shape
     lhs = normal(1, (case.rotations, case.slots, hidden), case.scheme)
     d_out = normal(2, (case.slots, 2 * inner), case.scheme) if case.backward else None
     sizes = [np.bincount(ids.ravel(), minlength=count) for ids in choices(case)[0]]
-    return rhs, [Batch(lhs[i], jnp.asarray(sizes[i]), d_out) for i in range(case.rotations)]
+    return [Batch(lhs[i], jnp.asarray(sizes[i]), d_out) for i in range(case.rotations)]
 
 
 def _step(product: Product, rhs: Array, batch: Batch) -> PyTree:
@@ -61,7 +65,8 @@ def _work(case: Case, product: Product, config: str) -> Work:
     reference = functools.partial(moe_jax.grouped_matmul, backend="reference")
     steps = (functools.partial(_step, function) for function in (product, reference))
     return Work(
-        functools.partial(_draw, case),
+        functools.partial(_rhs, case),
+        functools.partial(_batches, case),
         *steps,
         TOLERANCE[case.scheme],
         config,

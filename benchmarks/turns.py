@@ -27,7 +27,7 @@ class Job(NamedTuple):
 class Patience(NamedTuple):
     """The seconds after which a process counts as hung."""
 
-    compiling: float = 300
+    compiling: float = 600
     measuring: float = 45  # For each case.
 
 

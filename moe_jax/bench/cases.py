@@ -36,7 +36,13 @@ STANDARD_SHAPES = (
     Shape("gpt-oss-20b", 2880, 2880, 32, 4),
 )
 STANDARD_TOKENS = (1, 16, 128, 1024, 8192)
-SHAPES = {shape.name: shape for shape in (*STANDARD_SHAPES, Shape("granite", 1024, 512, 32, 8))}
+OTHER_SHAPES = (
+    Shape("qwen3-next", 2048, 512, 512, 10),
+    Shape("deepseek-v2-lite", 2048, 1408, 64, 6),
+    Shape("qwen3-235b", 4096, 1536, 128, 8),
+    Shape("granite", 1024, 512, 32, 8),
+)
+SHAPES = {shape.name: shape for shape in (*STANDARD_SHAPES, *OTHER_SHAPES)}
 
 
 def parse_shape(text: str) -> Shape:
@@ -98,5 +104,6 @@ class Case:
         return 16 if self.tokens <= 128 else 4
 
     def __str__(self) -> str:
-        scheme = f", {self.scheme}" if self.is_quantized else ""
-        return f"{self.shape.name}{scheme}, T={self.tokens}"
+        notes = [self.scheme] * self.is_quantized + ["backward"] * self.backward
+        notes += [self.routing] * (self.routing != "uniform")
+        return ", ".join([self.shape.name, *notes, f"T={self.tokens}"])

@@ -1,5 +1,6 @@
 """The routing of a benchmark's inputs. It is made in NumPy, so peers get the very same."""
 
+import functools
 import zipfile
 from pathlib import Path
 
@@ -15,6 +16,11 @@ _SKEW = 0.55
 
 def choices(case: Case) -> tuple[Int[np.ndarray, "rotations T k"], Float[np.ndarray, "... T k"]]:
     """The int32 ids and float32 weights of each of the case's rotated inputs."""
+    return _choices(Case(case.shape, case.tokens, routing=case.routing))
+
+
+@functools.cache  # A large batch takes seconds, and every scheme and pass has the same.
+def _choices(case: Case) -> tuple[np.ndarray, np.ndarray]:
     shape, rng = case.shape, np.random.default_rng(case.tokens)
     logits = rng.standard_normal((case.rotations, case.tokens, shape.experts), np.float32)
     if case.routing == "skewed":

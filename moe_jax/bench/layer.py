@@ -1,8 +1,9 @@
 """The timed work: x, ids and weights in and y out, by `fused_moe` or by `lax.ragged_dot`."""
 
+import dataclasses
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
 import jax
@@ -10,7 +11,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PyTree
 
 from moe_jax import Experts, Routing, choose_backend, fused_moe, quantize
-from moe_jax.bench.cases import DTYPES, TOLERANCE, Case
+from moe_jax.bench.cases import DTYPES, TOLERANCE, Case, Shape
 from moe_jax.bench.choices import choices
 from moe_jax.bench.timing import seconds_for
 from moe_jax.bench.trial import Work
@@ -29,7 +30,7 @@ class Batch(NamedTuple):
 
 def fused_moe_work(case: Case, backend: str) -> Work:
     """Raises at once if the routing does not fit the case, or the backend cannot do it."""
-    experts, batches = jax.eval_shape(functools.partial(_draw, case))
+    experts, batches = map(jax.eval_shape, _draws(case))
     chosen = choose_backend(batches[0].x, experts, backend=backend)
     return _work(case, functools.partial(fused_moe, backend=backend), chosen.name)
 
@@ -47,7 +48,7 @@ def normal(seed: int, shape: tuple[int, ...], dtype: str, *, fan_in: int = 1) ->
 def _work(case: Case, layer: Layer, config: str) -> Work:
     reference = functools.partial(fused_moe, backend="reference")
     return Work(
-        draw=functools.partial(_draw, case),
+        *_draws(case),
         step=functools.partial(_step, layer),
         reference=functools.partial(_step, reference),
         tolerance=TOLERANCE[case.scheme],
@@ -56,18 +57,32 @@ def _work(case: Case, layer: Layer, config: str) -> Work:
     )
 
 
-def _draw(case: Case) -> tuple[Experts, list[Batch]]:
-    _, hidden, inner, count, _ = case.shape
-    experts = Experts(
-        normal(0, (count, 2, inner, hidden), case.dtype, fan_in=hidden),
-        normal(1, (count, hidden, inner), case.dtype, fan_in=inner),
+def _draws(case: Case) -> tuple[Callable[[], Experts], Callable[[], list[Batch]]]:
+    """Cases with the same inputs get the very same functions, and so share their programs."""
+    plain = dataclasses.replace(case, scheme=case.dtype)
+    return _bound(_experts, case.shape, case.scheme), _bound(_batches, plain)
+
+
+@functools.cache
+def _bound(function: Callable[..., PyTree], *args: Hashable) -> Callable[[], PyTree]:
+    return functools.partial(function, *args)
+
+
+def _experts(shape: Shape, scheme: str) -> Experts:
+    _, hidden, inner, count, _ = shape
+    if scheme not in DTYPES:
+        return quantize(_experts(shape, "bf16"), scheme)
+    return Experts(
+        normal(0, (count, 2, inner, hidden), scheme, fan_in=hidden),
+        normal(1, (count, hidden, inner), scheme, fan_in=inner),
     )
-    if case.is_quantized:
-        experts = quantize(experts, case.scheme)
-    xs = normal(2, (case.rotations, case.tokens, hidden), case.dtype)
-    dy = normal(3, (case.tokens, hidden), case.dtype) if case.backward else None
+
+
+def _batches(case: Case) -> list[Batch]:
+    xs = normal(2, (case.rotations, case.tokens, case.shape.hidden), case.dtype)
+    dy = normal(3, xs.shape[1:], case.dtype) if case.backward else None
     ids, weights = map(jnp.asarray, choices(case))
-    return experts, [Batch(xs[i], Routing(ids[i], weights[i]), dy) for i in range(case.rotations)]
+    return [Batch(xs[i], Routing(ids[i], weights[i]), dy) for i in range(case.rotations)]
 
 
 def _step(layer: Layer, experts: Experts, batch: Batch) -> PyTree:

@@ -27,7 +27,8 @@ class Work(NamedTuple):
     """Something to time.
 
     Attributes:
-        draw: makes the weights, and the batches to rotate through.
+        weights: makes what every call shares. Works with equal functions share its program.
+        batches: makes the inputs to rotate through.
         step: the timed computation.
         reference: the same outputs reached another way. It is given float32 inputs.
         tolerance: the largest relative L2 error that any of the outputs may have.
@@ -35,7 +36,8 @@ class Work(NamedTuple):
         seconds: how long to time it.
     """
 
-    draw: Callable[[], tuple[PyTree, Sequence[PyTree]]]
+    weights: Callable[[], PyTree]
+    batches: Callable[[], Sequence[PyTree]]
     step: Step
     reference: Step
     tolerance: float
@@ -47,8 +49,8 @@ class Trial(NamedTuple):
     """A piece of work with its programs compiled."""
 
     work: Work
-    draw: Compiled
-    single: Compiled
+    weights: Compiled
+    batches: Compiled
     rotated: Compiled
     error: Compiled
 
@@ -76,29 +78,41 @@ def in_float32(tree: PyTree) -> PyTree:
 
 
 def compile_all(
-    works: Mapping[Key, Work], on_done: Callable[[], object] = lambda: None
+    works: Mapping[Key, Work],
+    on_done: Callable[[], object] = lambda: None,
+    threads: int | None = None,
 ) -> dict[Key, Future[Trial]]:
     """Compile in threads, and wait for all: compiling may use the device and upset a timing."""
-    with ThreadPoolExecutor() as pool:
-        trials = {key: pool.submit(_compile, work) for key, work in works.items()}
+    with ThreadPoolExecutor(threads) as pool:
+        # The draws are queued first, so a trial never waits for one that has no thread.
+        draws = dict.fromkeys(draw for w in works.values() for draw in (w.weights, w.batches))
+        drawn = {draw: pool.submit(_untuned, draw) for draw in draws}
+        trials = {
+            key: pool.submit(_compile, work, drawn[work.weights], drawn[work.batches])
+            for key, work in works.items()
+        }
         for trial in trials.values():
             trial.add_done_callback(lambda _: on_done())
     return trials
 
 
-def _compile(work: Work) -> Trial:
+def _untuned(function: Callable[..., PyTree], *shapes: PyTree) -> Compiled:
+    return jax.jit(function).lower(*shapes).compile(UNTUNED)
+
+
+def _compile(work: Work, draw_weights: Future[Compiled], draw_batches: Future[Compiled]) -> Trial:
     def error(outputs: PyTree, weights: PyTree, batch: PyTree) -> Array:
         return relative_error(outputs, work.reference(*in_float32((weights, batch))))
 
-    draw, step = jax.jit(work.draw), jax.jit(work.step)  # The rotation reuses the step's trace.
-    weights, batches = draw.eval_shape()
+    weights, batches = jax.eval_shape(work.weights), jax.eval_shape(work.batches)
+    step = jax.jit(work.step)  # The rotation reuses the step's trace.
     outputs = step.eval_shape(weights, batches[0])
     return Trial(
         work,
-        draw.lower().compile(),
-        step.lower(weights, batches[0]).compile(),
+        draw_weights.result(),
+        draw_batches.result(),
         jax.jit(rotated(step)).lower(weights, batches).compile(),
-        jax.jit(error).lower(outputs, weights, batches[0]).compile(UNTUNED),
+        _untuned(error, outputs, weights, batches[0]),
     )
 
 
@@ -111,12 +125,12 @@ def measure(trial: Future[Trial]) -> Measurement:
 
 
 def _measure(trial: Trial) -> Measurement:
-    weights, batches = trial.draw()
+    weights, batches = trial.weights(), trial.batches()
     # The program that is timed is the one that is checked.
     error = float(trial.error(trial.rotated(weights, batches)[-1], weights, batches[-1]))
     if error > trial.work.tolerance:
         raise ArithmeticError(f"relative L2 error {error:.3g} exceeds {trial.work.tolerance}")
-    memory = trial.single.memory_analysis()
+    memory = trial.rotated.memory_analysis()  # The calls use one scratch space in turn.
     whole = microseconds(lambda: trial.rotated(weights, batches), trial.work.seconds)
     return Measurement(
         microseconds=round(whole / len(batches), 2),

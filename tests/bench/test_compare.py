@@ -5,11 +5,12 @@ from unittest import mock
 import pytest
 
 from benchmarks import compare
-from benchmarks.contenders import SGLANG
+from benchmarks.contenders import SGLANG, Settings
+from benchmarks.jobs import jobs_for
 from benchmarks.report import report
+from benchmarks.sections import SECTIONS, Section
 from benchmarks.turns import Job, Measured, Patience, take_turns
 from moe_jax.bench.cases import SHAPES, Case, Shape
-from moe_jax.bench.options import chosen_cases
 from moe_jax.bench.results import OURS, Measurement, Results
 from tests.bench.faulty_contender import Faulty
 
@@ -55,6 +56,29 @@ def test_a_comparison_saves_what_it_prints(tmp_path, capsys):
     assert f"| geometric mean | **{theirs / ours:.2f}** |" in printed
 
 
+@mock.patch.dict(os.environ)
+def test_each_section_gets_a_file_and_a_case_in_two_is_timed_once(tmp_path, capsys):
+    options = "--device cpu --peers --shapes 8x8x2x1 --tokens 16 --sections forward scaling skewed"
+
+    assert compare.main([*options.split(), "--out", str(tmp_path / "new")]) == 0
+
+    found = {path.stem: Results.load(path).measurements for path in (tmp_path / "new").iterdir()}
+    routings = {name: [case.routing for _, case in own] for name, own in found.items()}
+    assert routings == {"forward": ["uniform"], "scaling": ["uniform"], "skewed": ["skewed"]}
+    assert capsys.readouterr().err.count("T=16: ") == 2
+
+
+def test_the_whole_comparison_has_each_case_once_in_about_as_many_processes_as_cores():
+    entries = [entry for section in SECTIONS.values() for entry in section.entries()]
+
+    jobs = list(jobs_for(entries, Settings("cpu", "auto", None), 16))
+
+    timed = [(job.name, case) for job in jobs for case in job.cases]
+    assert len(timed) == len(set(timed)) and set(timed) == set(entries)
+    ours = [len(job.cases) for job in jobs if job.name == OURS]
+    assert 8 <= len(ours) < len(jobs) <= 18 and max(ours) < 2 * min(ours)
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -63,6 +87,7 @@ def test_a_comparison_saves_what_it_prints(tmp_path, capsys):
         ("--backward --peers sglang", "sglang has no backward pass"),
         ("--schemes int4 --peers torch", "torch takes none of these cases"),
         ("--schemes fp8_block --shapes gpt-oss-20b --peers sglang", "multiples of 128"),
+        ("--sections int4 --backward", "A section has its own"),
         ("--schemes int3", "Unknown scheme 'int3'"),
         ("--peers --routing missing.npz", "Cannot read routing from missing.npz"),
     ],
@@ -113,14 +138,12 @@ def test_each_scheme_is_held_to_its_own_yardstick():
 
 
 def test_sglang_gets_only_the_cases_that_it_has_a_target_for_and_can_do():
-    options = "--out x --sglang-wheel y --schemes bf16,fp8_block,int4,mxfp4 --tokens 16"
-    args = compare._parser().parse_args(options.split())
-    cases = chosen_cases(args, args.schemes, [SHAPES["olmoe"], SHAPES["gpt-oss-20b"]], [])
+    schemes = ["bf16", "fp8_block", "int4_w4a16", "mxfp4"]
 
-    entries = compare._entries(args, cases)
+    entries = Section([SHAPES["olmoe"], SHAPES["gpt-oss-20b"]], [16], schemes).entries()
 
-    assert len(entries[OURS]) == 8
-    theirs = [(case.scheme, case.shape.name) for case in entries[SGLANG]]
+    assert sum(name == OURS for name, _ in entries) == 8
+    theirs = [(case.scheme, case.shape.name) for name, case in entries if name == SGLANG]
     assert theirs == [("bf16", "olmoe"), ("bf16", "gpt-oss-20b"), ("fp8_block", "olmoe")]
 
 

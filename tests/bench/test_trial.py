@@ -5,13 +5,19 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from moe_jax.bench.cases import Case, parse_shape
+from moe_jax.bench.layer import fused_moe_work
 from moe_jax.bench.results import OUT_OF_MEMORY, describe
 from moe_jax.bench.timing import SECONDS, microseconds, rotated
 from moe_jax.bench.trial import Work, compile_all, measure
 
 
-def draw():
-    return jnp.eye(8) + 1, [jnp.full((4, 8), value) for value in (1.0, 2.0, 3.0)]
+def draw_weights():
+    return jnp.eye(8) + 1
+
+
+def draw_batches():
+    return [jnp.full((4, 8), value) for value in (1.0, 2.0, 3.0)]
 
 
 def products(weights, x):
@@ -22,7 +28,7 @@ def test_no_rotated_call_is_dropped_or_shares_work_on_the_weights():
     def step(weights, x):
         return x @ (weights @ weights)
 
-    weights, batches = draw()
+    weights, batches = draw_weights(), draw_batches()
     program = jax.jit(rotated(step)).lower(weights, batches).compile()
 
     assert program.as_text().count(" dot(") == 2 * len(batches)
@@ -50,7 +56,8 @@ def test_only_right_answers_are_timed_and_a_failure_spares_the_rest():
         raise NotImplementedError("no such kernel")
 
     steps = {"broken": broken, "off": scaled(1.1), "nan": scaled(np.nan), "close": scaled(1.01)}
-    trials = compile_all({key: Work(draw, steps[key], products, 0.02, key) for key in steps})
+    draws = draw_weights, draw_batches
+    trials = compile_all({key: Work(*draws, steps[key], products, 0.02, key) for key in steps})
     found = {key: measure(trial) for key, trial in trials.items()}
 
     assert found["broken"].failure == "NotImplementedError: no such kernel"
@@ -58,6 +65,15 @@ def test_only_right_answers_are_timed_and_a_failure_spares_the_rest():
     assert "error inf exceeds" in found["nan"].failure
     assert [key for key in found if found[key].microseconds] == ["close"]
     assert found["close"].error == pytest.approx(0.01, rel=1e-3)
+
+
+def test_cases_with_the_same_weights_share_the_program_that_draws_them():
+    cases = [Case(parse_shape("8x8x2x1"), tokens) for tokens in (129, 130)]
+    works = {case: fused_moe_work(case, "reference") for case in cases}
+
+    first, second = (trial.result() for trial in compile_all(works, threads=1).values())
+
+    assert first.weights is second.weights and first.batches is not second.batches
 
 
 def test_running_out_of_memory_is_told_from_other_failures():

@@ -25,15 +25,15 @@ def _layer(shape: Shape, scheme: str, device: str) -> Layer:
 class SGLang(harness.TorchContender):
     packages = ("torch", "triton")
 
-    def __init__(self, device: str, root: Path) -> None:
+    def __init__(self, device: str, root: Path, processes: int) -> None:
         """``root`` holds the unpacked wheel."""
         super().__init__(device)
-        self.root = root
+        self.root, self.processes = root, processes
         load(root, pdl=device == "cuda")
 
     def prepare(self, cases: Sequence[Case]) -> None:
         if self.device == "cuda":
-            precompile(self.root, cases)
+            precompile(self.root, cases, self.processes)
 
     def measure(self, case: Case) -> Measurement:
         layer = _layer(case.shape, case.scheme, self.device)

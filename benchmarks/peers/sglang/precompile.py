@@ -1,12 +1,14 @@
 """Fill Triton's disk cache ahead of the timing, in parallel."""
 
+import collections
 import functools
+import itertools
 import multiprocessing
 import os
 import sys
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor, wait
 from pathlib import Path
 from typing import Any
@@ -22,8 +24,6 @@ from benchmarks.peers.sglang.weights import Layer
 from benchmarks.peers.sglang.wheel import load
 from moe_jax.bench.cases import Case, Shape
 from moe_jax.bench.results import describe
-
-_PROCESSES = min(os.cpu_count() or 1, 14)
 
 
 @functools.cache
@@ -62,14 +62,21 @@ def _exit_with_parent() -> None:
     threading.Thread(target=watch, daemon=True).start()
 
 
-def precompile(root: Path, cases: Sequence[Case]) -> None:
+def _jobs(root: Path, cases: Sequence[Case]) -> list[tuple[Case, Config]]:
+    """Cases share kernels. Each tiling's uses are far apart, so the later find them on disk."""
+    uses: dict[Hashable, Iterator[int]] = collections.defaultdict(itertools.count)
+    jobs = [(case, config) for case in cases for config in candidate_configs(root, case)]
+    return sorted(jobs, key=lambda job: next(uses[job[0].scheme, job[1].up, job[1].down]))
+
+
+def precompile(root: Path, cases: Sequence[Case], processes: int) -> None:
     """Only saves time: whatever fails here is compiled again, and reported, when it is run."""
     began = time.perf_counter()
-    jobs = [(case, config) for case in cases for config in candidate_configs(root, case)]
+    jobs = _jobs(root, cases)
     errors: list[BaseException] = []
     spawn = multiprocessing.get_context("spawn")
     try:
-        with ProcessPoolExecutor(_PROCESSES, spawn, _exit_with_parent) as pool:
+        with ProcessPoolExecutor(processes, spawn, _exit_with_parent) as pool:
             done = wait([pool.submit(compile_only, root, *job) for job in jobs]).done
         errors = [error for future in done if (error := future.exception())]
     except (OSError, RuntimeError) as error:
