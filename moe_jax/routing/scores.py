@@ -11,10 +11,13 @@ from moe_jax.routing.record import is_routed
 
 Score = Literal["softmax", "sigmoid", "sqrtsoftplus"]
 
+# Below this softplus is eᶻ to the last bit of a float32, and further down it underflows.
+SOFTPLUS_IS_EXP = -20
+
 
 def _log_sqrt_softplus(z: Array) -> Array:
-    # Below -20 softplus is eᶻ to the last bit of a float32, and further down it underflows.
-    return 0.5 * jnp.where(z < -20, z, jnp.log(jax.nn.softplus(jnp.where(z < -20, 0, z))))
+    is_low = z < SOFTPLUS_IS_EXP
+    return 0.5 * jnp.where(is_low, z, jnp.log(jax.nn.softplus(jnp.where(is_low, 0, z))))
 
 
 # The logarithm of each score, up to a constant per token. Scores are normalised by a softmax

@@ -49,6 +49,10 @@ class Selection:
         if self.group_score not in ("max", "top2", None):
             raise ValueError(f"Unknown group_score {self.group_score!r}. Known: max, top2.")
 
+    def group_summands(self, *, biased: bool) -> int:
+        """How many of a group's best experts count towards its rank."""
+        return {"max": 1, "top2": 2, None: 2 if biased else 1}[self.group_score]
+
 
 def choose(
     logits: Float[Array, "... E"],
@@ -58,17 +62,17 @@ def choose(
 ) -> Int[Array, "... k"]:
     """Each token's experts, best first. Ties go to the lower expert, and the lower group."""
     # Scores saturate and tie where logits still differ, so only a bias is reason to rank by them.
-    merit = _ordered(logits if bias is None else scores(logits, score) + bias)
+    merit = ordered(logits if bias is None else scores(logits, score) + bias)
     if selection.top_groups == selection.num_groups:
         return largest(merit, selection.top_k)
 
     group_size = logits.shape[-1] // selection.num_groups
     in_groups = (*logits.shape[:-1], selection.num_groups, group_size)
-    if (selection.group_score or ("max" if bias is None else "top2")) == "max":
+    if selection.group_summands(biased=bias is not None) == 1:
         group_merit = merit.reshape(in_groups).max(axis=-1)
     else:
         summands = scores(logits, score) if bias is None else merit
-        group_merit = _ordered(_sum_of_top_two(summands.reshape(in_groups)))
+        group_merit = ordered(_sum_of_top_two(summands.reshape(in_groups)))
     best_groups = largest(group_merit, selection.top_groups)
     group_of_expert = jnp.arange(logits.shape[-1]) // group_size
     eligible = (best_groups[..., None] == group_of_expert).any(axis=-2)
@@ -81,7 +85,7 @@ def largest(values: Float[Array, "... n"], k: int) -> Int[Array, "... k"]:
     return jnp.argsort(-values, stable=True)[..., :k].astype(jnp.int32)
 
 
-def _ordered(merit: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
+def ordered(merit: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
     """Rank NaN first, so that it shows in the weights, and keep -inf for the dropped groups."""
     return jnp.where(jnp.isnan(merit), jnp.inf, jnp.maximum(merit, jnp.finfo(merit.dtype).min))
 
