@@ -22,6 +22,8 @@ from moe_jax.runner.fused import fused_moe
 from moe_jax.runner.grouped import grouped_matmul, grouped_mlp
 from moe_jax.runner.registry import choose_backend, register_backend
 from moe_jax.runner.route import route
+from moe_jax.tiling import Tiling
+from moe_jax.tuning.record import Tuning
 
 if TYPE_CHECKING:
     from moe_jax.nn import MoE
@@ -34,6 +36,8 @@ __all__ = [
     "Plan",
     "QuantizedArray",
     "Routing",
+    "Tiling",
+    "Tuning",
     "apply_capacity",
     "choose_backend",
     "dequantize",

@@ -1,6 +1,7 @@
 """Tile settings that a caller may put in place of a backend's own rule."""
 
 import dataclasses
+import numbers
 
 import jax
 
@@ -19,3 +20,12 @@ class Tiling:
     rows: int | None = None
     up_features: int | None = None
     down_features: int | None = None
+
+    def __post_init__(self) -> None:
+        for name, size in vars(self).items():
+            if size is None:
+                continue
+            if isinstance(size, bool) or not isinstance(size, numbers.Integral):
+                raise TypeError(f"{name}={size!r} must be an int, or None for the backend's rule.")
+            if size < 1:
+                raise ValueError(f"{name}={size} must be at least 1.")

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PyTree
 
-from moe_jax import Experts, Routing, choose_backend, fused_moe, quantize
+from moe_jax import Experts, Routing, Tiling, choose_backend, fused_moe, quantize
 from moe_jax.bench.cases import DTYPES, TOLERANCE, Case, Shape
 from moe_jax.bench.choices import choices
 from moe_jax.bench.timing import seconds_for
@@ -28,11 +28,16 @@ class Batch(NamedTuple):
     dy: Float[Array, "T H"] | None  # None if only the forward pass is timed.
 
 
-def fused_moe_work(case: Case, backend: str) -> Work:
+def fused_moe_work(case: Case, backend: str, tiles: Tiling | None = None) -> Work:
     """Raises at once if the routing does not fit the case, or the backend cannot do it."""
+    chosen = choose_backend(*abstract_inputs(case), backend=backend)
+    return _work(case, functools.partial(fused_moe, backend=backend, tiles=tiles), chosen.name)
+
+
+def abstract_inputs(case: Case) -> tuple[Float[Array, "T H"], Experts]:
+    """The shapes and dtypes of x and the experts."""
     experts, batches = map(jax.eval_shape, _draws(case))
-    chosen = choose_backend(batches[0].x, experts, backend=backend)
-    return _work(case, functools.partial(fused_moe, backend=backend), chosen.name)
+    return batches[0].x, experts
 
 
 def ragged_dot_work(case: Case) -> Work:

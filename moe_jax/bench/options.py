@@ -58,6 +58,12 @@ def add_case_options(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def chosen_schemes(args: argparse.Namespace) -> list[str]:
+    if args.schemes and args.dtype != "bf16":
+        raise ValueError(f"Give --schemes or --dtype {args.dtype}: quantised cases run in bf16.")
+    return args.schemes or [args.dtype]
+
+
 def chosen_cases(
     args: argparse.Namespace, schemes: Sequence[str], shapes: Sequence[Shape], tokens: Sequence[int]
 ) -> list[Case]:

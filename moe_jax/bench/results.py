@@ -28,6 +28,11 @@ class Measurement(NamedTuple):
     config: str | None = None
     failure: str | None = None
 
+    @property
+    def is_wrong(self) -> bool:
+        """Whether it ran, and its error was beyond the tolerance."""
+        return (self.failure or "").startswith(ArithmeticError.__name__)
+
 
 @dataclasses.dataclass
 class Results:

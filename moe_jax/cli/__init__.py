@@ -6,11 +6,12 @@ from collections.abc import Sequence
 
 from rich.console import Console
 
-from moe_jax.cli import bench, run
+from moe_jax.cli import bench, run, tune
 
 _COMMANDS = {
     "run": (run, "Run one layer; show its backend, error, expert load and time."),
     "bench": (bench, "Time fused_moe beside lax.ragged_dot and the hardware's floor."),
+    "tune": (tune, "Search for a layer's fastest tiles, and save them for it to load."),
 }
 
 

@@ -8,7 +8,6 @@ from pathlib import Path
 import jax
 from rich import box
 from rich.console import Console
-from rich.progress import Progress
 from rich.table import Table
 
 from moe_jax.bench.cases import STANDARD_SHAPES, STANDARD_TOKENS, Case, parse_shape
@@ -19,9 +18,11 @@ from moe_jax.bench.options import (
     add_layer_options,
     add_schemes_option,
     chosen_cases,
+    chosen_schemes,
 )
 from moe_jax.bench.results import OURS, OUT_OF_MEMORY, Measurement, Results, versions
-from moe_jax.bench.trial import Work, compile_all, measure
+from moe_jax.bench.trial import Work
+from moe_jax.cli.progress import measure_all
 
 _CPU_SHAPES = (parse_shape("256x128x16x2"),)
 _CPU_TOKENS = (16, 512)
@@ -37,9 +38,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace, console: Console) -> int:
-    if args.schemes and args.dtype != "bf16":
-        raise ValueError(f"Give --schemes or --dtype {args.dtype}: quantised cases run in bf16.")
-    device, schemes = jax.devices()[0], args.schemes or [args.dtype]
+    device, schemes = jax.devices()[0], chosen_schemes(args)
     if device.platform == "cpu":
         cases = chosen_cases(args, schemes, _CPU_SHAPES, _CPU_TOKENS)
     else:
@@ -71,15 +70,9 @@ def _measure_all(
             results.save(path.expanduser())
 
     save()  # A path that cannot be written should fail before the work, not after.
-    # A display that refreshed itself would take the interpreter away from a timing.
-    with Progress(console=Console(stderr=True), transient=True, auto_refresh=False) as progress:
-        task = progress.add_task("Compiling", total=2 * len(works))
-        trials = compile_all(works, lambda: progress.update(task, advance=1, refresh=True))
-        for (contender, case), trial in trials.items():
-            progress.update(task, description=f"{contender}: {case}", refresh=True)
-            results.measurements[contender, case] = measure(trial)
-            progress.advance(task)
-            save()
+    for key, found, _ in measure_all(works, lambda key: f"{key[0]}: {key[1]}"):
+        results.measurements[key] = found
+        save()
 
 
 def _table(cases: Sequence[Case], results: Results) -> Table:

@@ -34,6 +34,7 @@ from moe_jax.routing.selection import GroupScore, Selection
 from moe_jax.runner.fused import fused_moe
 from moe_jax.runner.registry import check_backend_name
 from moe_jax.runner.route import route
+from moe_jax.runner.tuned import Tiles, check_tiles
 
 _LECUN_NORMAL = nnx.initializers.lecun_normal()
 
@@ -43,6 +44,7 @@ class MoE(nnx.Module):
 
     Args:
         activation, weight_on_input, token_spec, backend: as in `fused_moe`.
+        tiles: as in `fused_moe`, for the routed experts. It is a setting, and not saved state.
         score, renormalize, num_groups, top_groups, group_score: as in `route`.
         scale: multiplies the routed experts' sum, and not the shared expert.
         capacity_factor: as in `apply_capacity`. None drops nothing.
@@ -87,6 +89,7 @@ class MoE(nnx.Module):
         bias_init: Initializer = nnx.initializers.zeros,
         token_spec: PartitionSpec | None = None,
         backend: str = "auto",
+        tiles: Tiles = None,
         mesh: Mesh | None = None,
         axis: str = "expert",
         tensor_axis: str | None = TENSOR_AXIS,
@@ -101,6 +104,7 @@ class MoE(nnx.Module):
         Selection(top_k, num_groups, top_groups, group_score).check(num_experts)
         check_score(score)
         check_backend_name(backend)
+        check_tiles(tiles)
         check_float_dtype("param_dtype", param_dtype)
         if dtype is not None:
             check_float_dtype("dtype", dtype)
@@ -120,7 +124,7 @@ class MoE(nnx.Module):
         self.num_groups, self.top_groups, self.group_score = num_groups, top_groups, group_score
         self.capacity_factor = capacity_factor
         self.dtype, self.param_dtype = dtype, param_dtype
-        self.token_spec, self.backend = token_spec, backend
+        self.token_spec, self.backend, self.tiles = token_spec, backend, tiles
         self.parallelism = on_mesh = parallelism(mesh, axis, tensor_axis, dispatch, chunks)
 
         def param(draw: Any, init: Initializer, *shape: int, on: Any = None) -> nnx.Param:
@@ -163,6 +167,7 @@ class MoE(nnx.Module):
         layer: int,
         dtype: Dtype | None = None,
         backend: str = "auto",
+        tiles: Tiles = None,
         mesh: Mesh | None = None,
         **mesh_options: Any,
     ) -> Self:
@@ -173,18 +178,20 @@ class MoE(nnx.Module):
             layer: the layer's number in the model, from 0, dense layers included.
             dtype: of the parameters and the computation. None keeps the parameters as stored
                 and computes in x's dtype. Quantised experts stay quantised either way.
-            backend: as in `fused_moe`.
+            backend, tiles: as in `fused_moe`.
             mesh: if given, each process reads only its own devices' experts, a rank at a time.
             mesh_options: the layer's `axis`, `tensor_axis`, `dispatch` and `chunks`.
         """
         on_mesh = parallelism(mesh, **mesh_options)
         check_backend_name(backend)
+        check_tiles(tiles)
         if dtype is not None:
             check_float_dtype("dtype", dtype)
         spec, arrays = read_layer(folder_or_hub_id, layer, dtype, on_mesh.read if on_mesh else None)
         typical: Any = arrays["router" if isinstance(arrays["w13"], QuantizedArray) else "w13"]
         settings: dict[str, Any] = dict(vars(spec), dtype=dtype, param_dtype=typical.dtype)
-        module = nnx.eval_shape(lambda: cls(**settings, backend=backend, rngs=nnx.Rngs(0)))
+        settings |= {"backend": backend, "tiles": tiles}
+        module = nnx.eval_shape(lambda: cls(**settings, rngs=nnx.Rngs(0)))
         module.parallelism = on_mesh
         for name, array in arrays.items():
             placed: Any = array if on_mesh and name in ROUTED else replicate(array, on_mesh)
@@ -297,7 +304,7 @@ class MoE(nnx.Module):
             "backend": self.backend,
         }
         run = functools.partial(fused_moe, **options)
-        options["weight_on_input"] = self.weight_on_input
+        options |= {"weight_on_input": self.weight_on_input, "tiles": self.tiles}
         if self.parallelism is None:
             y, lost = fused_moe(x, routing, self.experts, **options), 0
         else:

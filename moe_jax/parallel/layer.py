@@ -27,6 +27,7 @@ from moe_jax.routing.placement import Placement
 from moe_jax.routing.record import Routing
 from moe_jax.runner.registry import check_backend_name
 from moe_jax.runner.sharding import reshard
+from moe_jax.runner.tuned import Tiles, check_tiles
 
 _BY_NAME: dict[str, Dispatcher] = {
     dispatcher.format: dispatcher for dispatcher in (Standard(), Normal(), Prefill(), LowLatency())
@@ -65,6 +66,7 @@ def expert_parallel(
     fuse: bool = True,
     token_spec: PartitionSpec | None = None,
     backend: str = "auto",
+    tiles: Tiles = None,
 ) -> Any:
     """`fused_moe` with the experts divided among the ranks of a mesh axis.
 
@@ -82,14 +84,16 @@ def expert_parallel(
             exchange with another's experts.
         placement: if given, `experts` are its physical experts, and the ids name logical ones.
         activation, weight_on_input, combine, fuse, token_spec, backend: as in `fused_moe`.
+        tiles: as in `fused_moe`, for the call that each rank makes on its own experts.
     """
     options = Options(as_activation(activation), weight_on_input, combine)
     x = jnp.asarray(x)
     check_fit(x, experts, gated=options.activation.gated)
     check_positive("chunks", chunks)
     check_backend_name(backend)
+    check_tiles(tiles, fuse=fuse)
     _check_placement(placement, experts)
-    settings = Settings(as_dispatcher(dispatch), axis, chunks, options, fuse, backend)
+    settings = Settings(as_dispatcher(dispatch), axis, chunks, options, fuse, backend, tiles)
     tensor = find_tensor_axis(mesh, axis, tensor_axis)
     return _run(x, routing, experts, placement, mesh, tensor, token_spec, settings, return_aux)
 

@@ -10,6 +10,7 @@ from moe_jax.parallel.rows import row_tokens, spread, sum_rows
 from moe_jax.plan import take_rows
 from moe_jax.routing.record import Routing, is_routed
 from moe_jax.runner.fused import fused_moe
+from moe_jax.runner.tuned import Tiles
 
 
 def run_experts(
@@ -20,6 +21,7 @@ def run_experts(
     combine: bool = True,
     fuse: bool = True,
     backend: str = "auto",
+    tiles: Tiles = None,
 ) -> CombineInput:
     """Answer a dispatch with this rank's L experts. The options are those of `fused_moe`."""
     handle = dispatched.handle
@@ -39,6 +41,7 @@ def run_experts(
             combine=combine,
             fuse=fuse,
             backend=backend,
+            tiles=tiles,
         )
 
     rows, routing = (

@@ -17,6 +17,7 @@ from moe_jax.parallel.records import Handle
 from moe_jax.parallel.rounds import sum_rounds
 from moe_jax.routing.record import Routing, checked_ids
 from moe_jax.runner.sharding import vary_alike
+from moe_jax.runner.tuned import Tiles
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,6 +30,7 @@ class Settings:
     options: Options
     fuse: bool
     backend: str
+    tiles: Tiles = None
 
 
 class _Chunk(NamedTuple):
@@ -82,5 +84,6 @@ def _serve(chunk: _Chunk, index: Array, experts: Experts, settings: Settings) ->
         combine=options.combine,
         fuse=settings.fuse,
         backend=settings.backend,
+        tiles=settings.tiles,
     )
     return dispatcher.combine(answers)

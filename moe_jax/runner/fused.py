@@ -18,6 +18,7 @@ from moe_jax.runner.registry import Selected, layer_problem, select
 from moe_jax.runner.sharding import over_tokens
 from moe_jax.runner.staged import staged_layer
 from moe_jax.runner.stepped import stepped_layer
+from moe_jax.runner.tuned import Tiles, check_tiles, steps_for, usable_tiles
 
 
 def fused_moe(
@@ -31,6 +32,7 @@ def fused_moe(
     fuse: bool = True,
     token_spec: PartitionSpec | None = None,
     backend: str = "auto",
+    tiles: Tiles = None,
 ) -> Float[Array, "... H"]:
     """Send each token through its chosen experts and sum their weighted answers.
 
@@ -52,17 +54,20 @@ def fused_moe(
             they are split over all of those axes. Explicit axes are read from x's type.
         backend: "auto", "mosaic", "xla", "reference" or a registered name. A named backend
             that cannot do the call raises an error.
+        tiles: a `Tiling` or a `Tuning`, in place of the backend's own rule for its tiles.
     """
     options = Options(as_activation(activation), weight_on_input, combine)
     x = jnp.asarray(x)
     check_fit(x, experts, gated=options.activation.gated)
     _check_routing(x, routing)
+    check_tiles(tiles, fuse=fuse)
     selected = select(backend, layer_problem(x, experts), x)
-    return _run(x, routing, experts, options, selected, fuse, token_spec)
+    tiles = usable_tiles(tiles, selected.backend, is_named=backend != "auto")
+    return _run(x, routing, experts, options, selected, fuse, token_spec, tiles)
 
 
 # A jit of its own lets a model's like layers share one trace and one set of kernels.
-@functools.partial(jax.jit, static_argnums=(3, 4, 5, 6))
+@functools.partial(jax.jit, static_argnums=(3, 4, 5, 6, 7))
 def _run(
     x: Array,
     routing: Routing,
@@ -71,6 +76,7 @@ def _run(
     selected: Selected,
     fuse: bool,
     token_spec: PartitionSpec | None,
+    tiles: Tiles,
 ) -> Array:
     backend = selected.backend
 
@@ -82,10 +88,9 @@ def _run(
             return jnp.zeros_like(x, shape=shape)
         check_row_count(routing.ids.size)
         x, routing = jax.tree.map(lambda a: a.reshape(math.prod(leading), -1), per_token)
-        if fuse and backend.steps is not None:
-            y = stepped_layer(
-                backend.steps, selected.fallback, Inputs(x, routing, experts), options
-            )
+        inputs = Inputs(x, routing, experts)
+        if fuse and (steps := steps_for(backend, tiles, inputs, options)) is not None:
+            y = stepped_layer(steps, selected.fallback, inputs, options)
         elif fuse and backend.layer is not None:
             y = backend.layer(x, routing, experts, options)
         else:

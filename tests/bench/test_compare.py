@@ -57,15 +57,21 @@ def test_a_comparison_saves_what_it_prints(tmp_path, capsys):
 
 
 @mock.patch.dict(os.environ)
-def test_each_section_gets_a_file_and_a_case_in_two_is_timed_once(tmp_path, capsys):
+def test_each_section_gets_a_file_and_a_case_in_two_is_timed_once(tmp_path, monkeypatch):
+    def count_turns(jobs, patience):
+        entries = [(job.name, case) for job in jobs for case in job.cases]
+        return [Measured(*entry, Measurement(n, 0.0)) for n, entry in enumerate(entries, 1)]
+
+    monkeypatch.setattr(compare, "take_turns", count_turns)
     options = "--device cpu --peers --shapes 8x8x2x1 --tokens 16 --sections forward scaling skewed"
 
     assert compare.main([*options.split(), "--out", str(tmp_path / "new")]) == 0
 
-    found = {path.stem: Results.load(path).measurements for path in (tmp_path / "new").iterdir()}
-    routings = {name: [case.routing for _, case in own] for name, own in found.items()}
-    assert routings == {"forward": ["uniform"], "scaling": ["uniform"], "skewed": ["skewed"]}
-    assert capsys.readouterr().err.count("T=16: ") == 2
+    files = {path.stem: Results.load(path).measurements for path in (tmp_path / "new").iterdir()}
+    assert {
+        name: [(case.routing, found.microseconds) for (_, case), found in own.items()]
+        for name, own in files.items()
+    } == {"forward": [("uniform", 1)], "scaling": [("uniform", 1)], "skewed": [("skewed", 2)]}
 
 
 def test_the_whole_comparison_has_each_case_once_in_about_as_many_processes_as_cores():

@@ -68,12 +68,13 @@ def test_only_right_answers_are_timed_and_a_failure_spares_the_rest():
 
 
 def test_cases_with_the_same_weights_share_the_program_that_draws_them():
-    cases = [Case(parse_shape("8x8x2x1"), tokens) for tokens in (129, 130)]
-    works = {case: fused_moe_work(case, "reference") for case in cases}
+    first, second = (fused_moe_work(Case(parse_shape("8x8x2x1"), n), "xla") for n in (1, 2))
+    toy = Work(draw_weights, draw_batches, products, products, 0.02, "toy")
 
-    first, second = (trial.result() for trial in compile_all(works, threads=1).values())
+    trials = compile_all({"a": toy, "b": toy._replace(config="other")}, threads=1)
 
     assert first.weights is second.weights and first.batches is not second.batches
+    assert trials["a"].result().weights is trials["b"].result().weights
 
 
 def test_running_out_of_memory_is_told_from_other_failures():

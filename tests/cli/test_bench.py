@@ -34,7 +34,7 @@ def test_bench_checks_a_quantised_layer_against_the_same_quantisation(tmp_path, 
 
 
 def test_a_wrong_answer_gets_no_time_and_fails_the_command(monkeypatch, capsys):
-    def wrong(*args, backend):
+    def wrong(*args, backend, tiles=None):
         return right(*args, backend=backend) * (1 if backend == "reference" else 1.5)
 
     right = layer.fused_moe

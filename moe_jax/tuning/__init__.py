@@ -1,0 +1,1 @@
+"""The tiles that `moe-jax tune` found fastest, and the file that keeps them."""
