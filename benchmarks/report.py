@@ -5,19 +5,15 @@ python -m benchmarks.report benchmarks/results/forward.json
 
 import argparse
 import dataclasses
-import functools
-import json
 import statistics
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from benchmarks.contenders import SGLANG, TORCH
+from benchmarks.stored import stored_times
 from moe_jax.bench.cases import STANDARD_TOKENS, Case
 from moe_jax.bench.floor import floor_microseconds, weight_read_microseconds
 from moe_jax.bench.results import OURS, Measurement, Results
-
-_STORED = Path(__file__).parent / "data" / "peers_h100.jsonl"
-_STORED_DEVICE = "NVIDIA H100 80GB HBM3"
 
 # What we are held to where no peer runs beside us.
 _MARLIN = "vllm-marlin"
@@ -106,7 +102,6 @@ def _comparisons(results: Results, peers: Sequence[str], cases: Sequence[Case]) 
     """The cases share one scheme."""
     scheme, backward = cases[0].scheme, cases[0].backward
     targets = {key[0]: row for key, row in _TARGETS.items() if key[1:] == (scheme, backward)}
-    has_stored_times = results.device == _STORED_DEVICE and cases[0].routing == "uniform"
 
     def measured(name: str, scheme: str) -> dict[Case, float | None]:
         keys = {case: (name, dataclasses.replace(case, scheme=scheme)) for case in cases}
@@ -124,7 +119,7 @@ def _comparisons(results: Results, peers: Sequence[str], cases: Sequence[Case]) 
             theirs = {case: weight_read_microseconds(case, results.device) for case in cases}
         else:
             title = f"{peer}'s stored time, from another run, over ours"
-            theirs = {case: _stored(peer, case) if has_stored_times else None for case in cases}
+            theirs = {case: stored_times(case, results.device).get(peer) for case in cases}
         if any(theirs.values()):
             yield f"{title} (its µs in brackets):"
             yield _ratios(measured(OURS, scheme), theirs, targets.get(peer, {}))
@@ -153,20 +148,6 @@ def _ratios(
     if targets:
         rows.append(["target", *(f"{targets[n]:.2f}" if n in targets else "–" for n in counts)])
     return markdown_table(["Shape", *(f"T = {n}" for n in counts)], rows)
-
-
-def _stored(peer: str, case: Case) -> float | None:
-    passes = "fwd+bwd" if case.backward else "fwd"
-    return _stored_times().get((peer, case.shape.name, case.tokens, case.scheme, passes))
-
-
-@functools.cache
-def _stored_times() -> dict[tuple[str, str, int, str, str], float | None]:
-    rows = map(json.loads, _STORED.read_bytes().splitlines())
-    return {
-        (row["peer"], row["shape"], row["tokens"], row["scheme"], row["pass"]): row["microseconds"]
-        for row in rows
-    }
 
 
 def main() -> None:
