@@ -33,7 +33,7 @@ lint: .venv/dev.stamp
 
 .venv/dev.stamp: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/python $(INSTALL) --editable '.[dev]'
+	$(BIN)/python $(INSTALL) --editable '.[dev,triton]'
 	touch $@
 
 .venv/cuda.stamp: .venv/dev.stamp

@@ -1,20 +1,37 @@
 """The device that a call being traced is meant for."""
 
 import dataclasses
+import re
 
 import jax
 from jaxtyping import Array
 
-_HOPPER_NAMES = ("H100", "H200", "H800", "H20")  # GH200 included
+_HOPPER = 90
 _H100_SMS = 132
+# A mesh gives only its device's name, which need not be that of a card in this machine.
+_CAPABILITIES = {
+    r"V100": 70,
+    r"T4|RTX 20\d0": 75,
+    r"A100|A800|A30": 80,
+    r"A10G?|A40|RTX 30\d0|RTX A\d000": 86,
+    r"L4|L20|L40S?|RTX 40\d0|Ada": 89,
+    r"G?H200|H100|H800|H20": _HOPPER,
+    r"G?B200": 100,
+    r"RTX 50\d0|RTX PRO": 120,
+}
 
 
 @dataclasses.dataclass(frozen=True)
 class Device:
     kind: str
     is_gpu: bool
-    is_hopper: bool
-    sms: int  # Multiprocessors. Off a GPU it is an H100's count, for kernels lowered there.
+    # Off a GPU, these two are an H100's, for kernels lowered there.
+    capability: int | None = _HOPPER  # 86 for sm_86; None if it is not a known NVIDIA card.
+    sms: int = _H100_SMS  # Multiprocessors.
+
+    @property
+    def is_hopper(self) -> bool:
+        return self.is_gpu and self.capability == _HOPPER
 
 
 def device_of(x: Array) -> Device:
@@ -24,10 +41,10 @@ def device_of(x: Array) -> Device:
     for mesh in (jax.typeof(x).sharding.mesh, jax.sharding.get_abstract_mesh()):
         if (abstract := mesh.abstract_device) is not None:
             kind = abstract.device_kind
-            is_hopper = any(name in kind for name in _HOPPER_NAMES)
-            is_gpu = is_hopper or abstract.platform in ("gpu", "cuda", "rocm")
-            sms = abstract.num_cores if is_gpu else None
-            return Device(kind, is_gpu, is_hopper, sms or _H100_SMS)
+            capability = _capability_by_name(kind)
+            if capability is None and abstract.platform not in ("gpu", "cuda", "rocm"):
+                return Device(kind, False)
+            return Device(kind, True, capability, abstract.num_cores or _H100_SMS)
     default = jax.config.jax_default_device
     return _describe(
         default if isinstance(default, jax.Device) else jax.local_devices(None, default)[0]
@@ -36,5 +53,17 @@ def device_of(x: Array) -> Device:
 
 def _describe(device: jax.Device) -> Device:
     if device.platform != "gpu":
-        return Device(device.device_kind, False, False, _H100_SMS)
-    return Device(device.device_kind, True, device.compute_capability == "9.0", device.core_count)
+        return Device(device.device_kind, False)
+    digits = device.compute_capability.replace(".", "")  # AMD's is a name such as gfx90a.
+    capability = int(digits) if digits.isdigit() else None
+    return Device(device.device_kind, True, capability, device.core_count)
+
+
+def _capability_by_name(kind: str) -> int | None:
+    local = jax.local_devices()[0]
+    if local.platform == "gpu" and local.device_kind == kind:
+        return _describe(local).capability
+    matches = (
+        value for names, value in _CAPABILITIES.items() if re.search(rf"\b({names})\b", kind)
+    )
+    return next(matches, None)

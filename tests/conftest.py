@@ -3,13 +3,21 @@ import os
 import jax
 import pytest
 
+from moe_jax.backends.triton.extra import trouble
+from moe_jax.device import device_of
+
 # Several test processes share one GPU, so each gives back its memory at once.
 os.environ.setdefault("XLA_PYTHON_CLIENT_ALLOCATOR", "platform")
 jax.config.update("jax_num_cpu_devices", 8)
 
 
 def pytest_runtest_setup(item):
+    is_for_triton = item.get_closest_marker("triton")
     if item.get_closest_marker("gpu"):
-        device = jax.devices()[0]
-        if device.platform != "gpu" or device.compute_capability != "9.0":
-            pytest.skip(f"needs a Hopper GPU, and the device is {device.device_kind}")
+        device = device_of(jax.numpy.zeros(()))
+        is_recent = device.is_gpu and (device.capability or 0) >= 80
+        if not (is_recent if is_for_triton else device.is_hopper):
+            wanted = "an NVIDIA GPU from Ampere on" if is_for_triton else "a Hopper GPU"
+            pytest.skip(f"needs {wanted}, and the device is {device.kind}")
+    if is_for_triton and trouble():
+        pytest.skip(f"needs the triton backend, but {trouble()}")

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from moe_jax.activation import Activation
+from moe_jax.device import Device
 from moe_jax.experts import Experts, Matrices
 from moe_jax.routing.record import Routing
 from moe_jax.routing.scores import Score
@@ -35,6 +36,7 @@ class Problem:
         num_experts: E, or the groups of a grouped matmul.
         widths: the two sides of an expert's matrices: (H, I), or (K, N).
         scheme: how they are quantised, if they are.
+        device: what the call is traced for.
     """
 
     dtype: jnp.dtype
@@ -42,6 +44,7 @@ class Problem:
     num_experts: int
     widths: tuple[int, int]
     scheme: str | None = None
+    device: Device = Device("cpu", is_gpu=False)  # noqa: RUF009 (it is frozen)
 
 
 class Matmul(Protocol):

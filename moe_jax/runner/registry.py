@@ -8,10 +8,11 @@ from typing import NamedTuple
 
 from jaxtyping import Array
 
+from moe_jax.backends import triton
 from moe_jax.backends.base import Backend, Problem
 from moe_jax.backends.reference import REFERENCE
 from moe_jax.backends.xla import XLA
-from moe_jax.device import Device, device_of
+from moe_jax.device import device_of
 from moe_jax.experts import Experts
 
 
@@ -25,6 +26,7 @@ _BACKENDS: dict[str, Callable[[], Backend]] = {
     "mosaic": _mosaic,
     "xla": lambda: XLA,
     "reference": lambda: REFERENCE,
+    "triton": triton.load,
 }
 
 
@@ -54,7 +56,7 @@ def register_backend(backend: Backend) -> None:
 
 def choose_backend(x: Array, experts: Experts, *, backend: str = "auto") -> Choice:
     """The backend that `fused_moe` uses for these arguments, and the reason."""
-    return _choose(backend, layer_problem(x, experts), device_of(x))
+    return _choose(backend, layer_problem(x, experts))
 
 
 def check_backend_name(name: str) -> None:
@@ -64,19 +66,19 @@ def check_backend_name(name: str) -> None:
 
 def layer_problem(x: Array, experts: Experts) -> Problem:
     count, hidden, inner = experts.w2.shape
-    return Problem(x.dtype, x.dtype, count, (hidden, inner), experts.scheme)
+    return Problem(x.dtype, x.dtype, count, (hidden, inner), experts.scheme, device_of(x))
 
 
 def select(name: str, problem: Problem, x: Array) -> Selected:
     device = device_of(x)
-    choice = _choose(name, problem, device)
+    choice = _choose(name, dataclasses.replace(problem, device=device))
     if name == "auto" and choice.name == XLA.name and device.is_gpu:
         _warn_once(f"moe_jax is using its slow xla backend: {choice.reason}.")
     # Under jit, arrays that live on the CPU look just like those on the default GPU.
     return Selected(_BACKENDS[choice.name](), name == "auto" and choice.name != XLA.name)
 
 
-def _choose(name: str, problem: Problem, device: Device) -> Choice:
+def _choose(name: str, problem: Problem) -> Choice:
     check_backend_name(name)
     if name != "auto":
         if obstacle := _obstacle(_BACKENDS[name](), problem):
@@ -84,11 +86,18 @@ def _choose(name: str, problem: Problem, device: Device) -> Choice:
                 f"The {name} backend cannot do this call: {obstacle}. Try backend='auto'."
             )
         return Choice(name, "it was asked for by name")
+    device = problem.device
     if not device.is_hopper:
-        return Choice(XLA.name, f"mosaic needs a Hopper GPU, and the device is {device.kind}")
-    if obstacle := _obstacle(_mosaic(), problem):
-        return Choice(XLA.name, f"mosaic cannot do this call, as {obstacle}")
-    return Choice("mosaic", f"it is the fastest for {problem.dtype} on {device.kind}")
+        reason = f"mosaic needs a Hopper GPU, and the device is {device.kind}"
+    elif obstacle := _obstacle(_mosaic(), problem):
+        reason = f"mosaic cannot do this call, as {obstacle}"
+    else:
+        return Choice("mosaic", f"it is the fastest for {problem.dtype} on {device.kind}")
+    if not device.is_gpu:
+        return Choice(XLA.name, reason)
+    if obstacle := _obstacle(triton.load(), problem):
+        return Choice(XLA.name, f"{reason}; triton cannot serve, as {obstacle}")
+    return Choice("triton", reason)
 
 
 def _obstacle(backend: Backend, problem: Problem) -> str | None:

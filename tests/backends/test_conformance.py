@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from moe_jax import Experts, Routing, fused_moe
+from tests.backends.triton.marks import on_triton
 from tests.layers import (
     ACTIVATIONS,
     TOLERANCE,
@@ -36,8 +37,16 @@ class Path:
         return f"{self.backend}-{self.dtype}-{'fused' if self.fuse else 'staged'}"
 
 
-FUSED = [Path("xla", "float32"), on_gpu(Path("mosaic", "bfloat16"))]
-STAGED = [Path("xla", "float32", False), on_gpu(Path("mosaic", "bfloat16", False))]
+FUSED = [
+    Path("xla", "float32"),
+    on_gpu(Path("mosaic", "bfloat16")),
+    on_triton(Path("triton", "bfloat16")),
+]
+STAGED = [
+    Path("xla", "float32", False),
+    on_gpu(Path("mosaic", "bfloat16", False)),
+    on_triton(Path("triton", "bfloat16", False)),
+]
 OTHERS = [
     Path("xla", "bfloat16"),
     Path("xla", "float16"),
@@ -46,6 +55,8 @@ OTHERS = [
     Path(STAND_IN, "float32"),
     Path(STAND_IN, "float32", False),
     on_gpu(Path("mosaic", "float16")),
+    on_triton(Path("triton", "float16")),
+    on_triton(Path("triton", "float32")),
 ]
 fused_paths = pytest.mark.parametrize("path", FUSED, ids=str)
 main_paths = pytest.mark.parametrize("path", FUSED + STAGED, ids=str)

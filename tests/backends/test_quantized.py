@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from moe_jax import Experts, Routing, dequantize, fused_moe, grouped_mlp, quantize
+from tests.backends.triton.marks import on_triton, skip_without_fp8
 from tests.layers import ACTIVATIONS, Layer, assert_close, in_float32, normal, on_gpu, random_layer
 from tests.stand_in import STAND_IN
 
@@ -32,7 +33,8 @@ FORMATS = W8A8 | WEIGHT_ONLY
 # One of each way that a kernel can read weights.
 KINDS = ["fp8_channel", "fp8_block", "int4_w4a16 g32 zeros"]
 backends = pytest.mark.parametrize(
-    ("backend", "dtype"), [("xla", "float32"), on_gpu("mosaic", "bfloat16")]
+    ("backend", "dtype"),
+    [("xla", "float32"), on_gpu("mosaic", "bfloat16"), on_triton("triton", "bfloat16")],
 )
 
 
@@ -62,6 +64,7 @@ def uneven_layer(*shape, **options):
 
 
 def assert_matches_reference(layer, name, backend, **options):
+    skip_without_fp8(backend, name)
     layer = quantized(layer, name)
     got = fused_moe(*layer, backend=backend, **options)
     options |= {"backend": "reference", "fuse": True}
@@ -140,14 +143,19 @@ def test_runner_options(backend, dtype, name, activation, options):
     assert_matches_reference(layer, name, backend, activation=activation, **options)
 
 
-@pytest.mark.parametrize("name", [on_gpu(name) for name in [*KINDS, "int8_w8a16", "mxfp4"]])
-def test_float16_tokens_on_mosaic(name):
-    assert_matches_reference(random_layer(1, 256, 128, dtype="float16"), name, "mosaic")
+@pytest.mark.parametrize(
+    ("backend", "dtype"),
+    [on_gpu("mosaic", "float16"), on_triton("triton", "float16"), on_triton("triton", "float32")],
+)
+@pytest.mark.parametrize("name", [*KINDS, "int8_w8a16", "mxfp4"])
+def test_tokens_of_other_dtypes(backend, dtype, name):
+    assert_matches_reference(random_layer(1, 256, 128, dtype=dtype), name, backend)
 
 
 @backends
 @pytest.mark.parametrize("name", ["fp8_tensor", "int8_channel", "int4_w4a16"])
 def test_grouped_mlp(backend, dtype, name):
+    skip_without_fp8(backend, name)
     x, _, experts = quantized(random_layer(7, 72, 40, 3, dtype=dtype), name)
     x[5:] = np.nan
     routing = Routing(np.array([[0], [0], [2], [2], [2], [-1], [-1]]), np.ones((7, 1), np.float32))

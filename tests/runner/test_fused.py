@@ -10,11 +10,13 @@ import pytest
 from jax.sharding import AbstractDevice, AbstractMesh, PartitionSpec
 
 from moe_jax import Activation, Backend, Routing, choose_backend, fused_moe, register_backend
+from moe_jax.backends.triton.extra import trouble
 from moe_jax.compat import HAS_MOSAIC
 from tests import stand_in
 from tests.layers import assert_close, assert_conforms, random_layer, with_gradients
 
 x, routing, experts = LAYER = random_layer(bias=True)
+SECOND_BEST = "xla" if trouble() else "triton"
 needs_mosaic = pytest.mark.skipif(not HAS_MOSAIC, reason="needs jax 0.11.2")
 
 
@@ -109,10 +111,10 @@ def test_a_registered_backend_needs_only_a_matmul():
     [
         ("NVIDIA H100 80GB HBM3", {}, "mosaic", "fastest"),
         ("NVIDIA H200", {"dtype": "float16"}, "mosaic", "fastest"),
-        ("NVIDIA H200", {"dtype": "float32"}, "xla", "not float32"),
-        ("NVIDIA H200", {"inner": 12}, "xla", r"multiples of 8, not (24, 12)"),
+        ("NVIDIA H200", {"dtype": "float32"}, SECOND_BEST, "not float32"),
+        ("NVIDIA H200", {"inner": 12}, SECOND_BEST, r"multiples of 8, not (24, 12)"),
         ("NVIDIA H200", {"experts": 4097}, "xla", "at most 4096 experts"),
-        ("NVIDIA A100-SXM4-80GB", {}, "xla", "needs a Hopper GPU"),
+        ("NVIDIA A100-SXM4-80GB", {}, SECOND_BEST, "needs a Hopper GPU"),
     ],
 )
 def test_auto_says_what_it_takes_and_why(kind, layer, name, reason):
@@ -123,7 +125,7 @@ def test_auto_says_what_it_takes_and_why(kind, layer, name, reason):
 
 
 def test_auto_warns_once_when_a_gpu_gets_plain_xla():
-    with on_device("NVIDIA L40S"), pytest.warns(UserWarning, match="slow xla.*L40S") as caught:
+    with on_device("Tesla T4"), pytest.warns(UserWarning, match="slow xla.*T4") as caught:
         for tokens in (3, 4):
             jax.eval_shape(fused_moe, *random_layer(tokens))
     assert len(caught) == 1

@@ -1,0 +1,142 @@
+"""Rows times their experts' matrices, with what may come before and after.
+
+    h[r] = source[row of slot r] · w[e]ᵀ + b[e]      out[r] = act(h[r])       e = the expert of r
+
+The gather, the bias and the activation are each optional. A tile's columns hold the gate of
+some features and then the up of the same ones, so one product serves both, and h need not
+reach global memory.
+"""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import triton
+import triton.language as tl
+from jaxtyping import Array, Float, Float32, Int, Shaped
+
+from moe_jax.backends.triton.activation import curve, gated
+from moe_jax.backends.triton.jobs import (
+    find_group,
+    find_tile,
+    source_rows,
+    tile_columns,
+    tile_places,
+)
+from moe_jax.backends.triton.launch import launch
+from moe_jax.backends.triton.spec import Spec
+from moe_jax.backends.triton.sums import halves, tile_sums
+from moe_jax.experts import Matrices
+from moe_jax.quant.array import QuantizedArray
+
+
+class Rows(NamedTuple):
+    """The left operand. With `row_slots`, it is gathered from a row for each token."""
+
+    source: Shaped[Array, "_ K"]
+    scales: Float32[Array, "_ blocks"] | None = None  # Of 8-bit codes.
+    row_slots: Int[Array, " n"] | None = None
+    slot_weights: Float32[Array, "T k"] | None = None  # They multiply h.
+
+    @property
+    def size(self) -> int:
+        return len(self.source if self.row_slots is None else self.row_slots)
+
+    @property
+    def repeat(self) -> int:
+        return self.size // len(self.source)
+
+
+def product(
+    rows: Rows,
+    bounds: Int[Array, " E+1"],
+    matrices: Matrices,
+    bias: Float[Array, "E *parts N"] | None,
+    spec: Spec,
+    dtype: jnp.dtype,
+    keep_hidden: bool = False,
+) -> tuple[Float[Array, "n N"], Float[Array, "parts n N"] | None]:
+    """The result, with its parts side by side if there is no activation; and h, if it is kept."""
+    weights: tuple[Array | None, ...]
+    if isinstance(matrices, QuantizedArray):
+        weights = matrices.data, matrices.scales, matrices.zero_points
+    else:
+        weights = matrices, None, None
+    width = spec.features * (spec.parts if spec.activation is None else 1)
+    hidden = jax.ShapeDtypeStruct((spec.parts, rows.size, spec.features), dtype)
+    out, kept = launch(
+        moe_product,
+        [*rows, rows.size, bounds, *weights, bias],
+        [jax.ShapeDtypeStruct((rows.size, width), dtype), hidden if keep_hidden else None],
+        dataclasses.replace(spec, repeat=rows.repeat),
+        grid=(spec.programs(rows.size),),
+        warps=spec.tiles.warps,
+        stages=spec.tiles.stages,
+    )
+    return out, kept
+
+
+@triton.jit
+def moe_product(
+    source: tl.tensor,
+    row_scales: tl.tensor,
+    row_slots: tl.tensor,
+    slot_weights: tl.tensor,
+    size: tl.tensor,
+    bounds: tl.tensor,
+    data: tl.tensor,
+    scales: tl.tensor,
+    zero_points: tl.tensor,
+    bias: tl.tensor,
+    out: tl.tensor,
+    hidden: tl.tensor,
+    spec: tl.constexpr,
+) -> None:
+    group, job = find_group(bounds, spec)
+    if group >= spec.groups:
+        return
+    rows, is_live, across = find_tile(bounds, group, job, spec)
+    picks = source_rows(row_slots, rows, is_live, spec.repeat)
+    h = tile_sums(
+        source, row_scales, data, scales, zero_points, picks, is_live, group, across, spec
+    )
+
+    matrices, features, exists = tile_columns(group, across, spec)
+    if bias is not None:
+        shifts = tl.load(bias + matrices * spec.features + features, mask=exists, other=0.0)
+        h += shifts.to(tl.float32)[None, :]
+    parts = tl.arange(0, spec.tiles.columns) // spec.width
+    is_stored = is_live[:, None] & exists[None, :]
+    if hidden is not None:
+        lines = parts.to(tl.int64)[None, :] * size + rows[:, None]
+        tl.store(hidden + lines * spec.features + features[None, :], h, mask=is_stored)
+    if spec.activation is None:
+        lines = rows.to(tl.int64)[:, None] * spec.parts + parts[None, :]
+        tl.store(out + lines * spec.features + features[None, :], h, mask=is_stored)
+    else:
+        if slot_weights is not None:
+            h *= row_weights(slot_weights, row_slots, rows, is_live)
+        outputs = across * spec.width + tl.arange(0, spec.width)
+        places, is_place = tile_places(rows, is_live, outputs, spec)
+        tl.store(out + places, _activated(h, spec), mask=is_place)
+
+
+@triton.jit
+def row_weights(
+    slot_weights: tl.tensor, row_slots: tl.tensor, rows: tl.tensor, is_live: tl.tensor
+) -> tl.tensor:
+    """[rows, 1]: the routing weight of each row."""
+    slots = source_rows(row_slots, rows, is_live, 1)
+    return tl.load(slot_weights + slots, mask=is_live, other=0.0)[:, None]
+
+
+@triton.jit
+def _activated(h: tl.tensor, spec: tl.constexpr) -> tl.tensor:
+    activation: tl.constexpr = spec.activation
+    if activation.gated:
+        gate, up = halves(h)
+        value = gated(gate, up, activation)[0]
+    else:
+        value = curve(h, activation)[0]
+    return value

@@ -1,0 +1,118 @@
+"""What a product kernel is compiled for."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+
+from moe_jax.activation import Activation
+from moe_jax.backends.triton.tiles import Operands, Tiles, product_tiles, resized
+from moe_jax.device import device_of
+from moe_jax.experts import Matrices
+from moe_jax.plan import most_blocks
+from moe_jax.quant.array import QuantizedArray
+
+# The names under which JAX lets a float32 product round its operands.
+_LOW_PRECISIONS = {
+    *("none", "default", "fastest", "bfloat16", "high", "bfloat16_3x", "tensorfloat32"),
+    *("tf32_tf32_f32", "f16_f16_f32", "bf16_bf16_f32"),
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Quantization:
+    """How quantised matrices are stored. `block` is the features and inputs under one scale."""
+
+    bits: int
+    block: tuple[int, int]
+    grid: tuple[int, int]  # The scales of one matrix: along its inputs, then its features.
+    is_packed: bool
+    is_mxfp4: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class Spec:
+    """Rows [_, depth] in `groups` groups, each times its `parts` matrices of `features` outputs."""
+
+    groups: int
+    parts: int
+    features: int
+    depth: int
+    is_input_major: bool  # The matrices are [depth, features], not the other way round.
+    quantization: Quantization | None
+    tiles: Tiles
+    precision: str
+    repeat: int = 1  # Slots for each row of a gathered source.
+    activation: Activation | None = None
+    weight_on_input: bool = False
+
+    @property
+    def width(self) -> int:
+        """The features in a tile. Its columns hold them once for each part."""
+        return self.tiles.columns // self.parts
+
+    @property
+    def across(self) -> int:
+        return -(-self.features // self.width)
+
+    @property
+    def padded_groups(self) -> int:
+        return max(32, 1 << (self.groups - 1).bit_length())
+
+    @property
+    def is_packed(self) -> bool:
+        return self.quantization is not None and self.quantization.is_packed
+
+    @property
+    def is_eight_bit(self) -> bool:
+        return self.quantization is not None and not self.quantization.is_packed
+
+    def programs(self, rows: int) -> int:
+        return most_blocks(rows, self.groups, self.tiles.rows) * self.across
+
+
+def make_spec(
+    source: jax.Array,
+    rows: int,
+    matrices: Matrices,
+    precision: jax.lax.PrecisionLike,
+    tile_sizes: tuple[int | None, int | None] = (None, None),
+    is_crowded: bool = False,
+) -> Spec:
+    """`matrices` is [E, parts, N, K], or an array [E, K, N]. `tile_sizes` is rows and columns."""
+    is_input_major = matrices.ndim == 3
+    groups, features = len(matrices), matrices.shape[2]
+    parts = 1 if is_input_major else matrices.shape[1]
+    bits, quantization = 8 * source.dtype.itemsize, _quantization(matrices)
+    operands = Operands(bits, bits, is_crowded=is_crowded)
+    if quantization is not None:
+        operands = Operands(bits, quantization.bits, quantization.is_packed)
+    device = device_of(source)
+    tiles = product_tiles(rows, groups, parts * features, operands, device)
+    return Spec(
+        groups=groups,
+        parts=parts,
+        features=features,
+        depth=source.shape[1],
+        is_input_major=is_input_major,
+        quantization=quantization,
+        tiles=resized(tiles, *tile_sizes, operands, device),
+        precision=dot_precision(source.dtype, precision),
+    )
+
+
+def dot_precision(dtype: jnp.dtype, precision: jax.lax.PrecisionLike) -> str:
+    """Triton's name for it. Three tf32 products on split operands have float32's accuracy."""
+    if precision is None:
+        precision = jax.config.jax_default_matmul_precision
+    sides = precision if isinstance(precision, tuple) else (precision,)
+    names = {str(getattr(side, "name", side)).lower() for side in sides}
+    return "tf32x3" if dtype == jnp.float32 and not names <= _LOW_PRECISIONS else "tf32"
+
+
+def _quantization(matrices: Matrices) -> Quantization | None:
+    if not isinstance(matrices, QuantizedArray):
+        return None
+    *_, down, across = matrices.scales.shape
+    is_packed, is_mxfp4 = not matrices.rounds_activations, matrices.scheme == "mxfp4"
+    return Quantization(matrices.bits, matrices.block, (down, across), is_packed, is_mxfp4)

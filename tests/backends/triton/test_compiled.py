@@ -1,0 +1,103 @@
+"""The kernels compile for each kind of card with no GPU, and fit it."""
+
+import re
+
+import jax
+import jax.numpy as jnp
+import pytest
+from jax.sharding import PartitionSpec as P
+
+from moe_jax import Routing, fused_moe, grouped_matmul, quantize
+from tests.backends.mosaic.test_lowering import QWEN, abstract_layer
+from tests.backends.triton.without_gpu import compiled_kernels, on_card
+
+pytestmark = pytest.mark.triton
+
+# Name, and KiB of shared memory for one program.
+CARDS = {80: ("NVIDIA A100-SXM4-80GB", 163), 89: ("NVIDIA L40S", 99), 90: ("NVIDIA H100", 227)}
+
+
+def forward(layer):
+    return fused_moe(*layer, backend="triton")
+
+
+def training(layer):
+    def run(x, weights, experts):
+        return forward((x, Routing(layer.routing.ids, weights), experts))
+
+    y, pull_back = jax.vjp(run, layer.x, layer.routing.weights, layer.experts)
+    return y, pull_back(y)
+
+
+def kernels_for(capability, function, *arguments):
+    name, kibibytes = CARDS[capability]
+    with on_card(name):
+        kernels = compiled_kernels(function, *arguments)
+    for kernel in kernels:
+        assert kernel.capability == capability
+        assert kernel.shared_bytes <= kibibytes * 1024, kernel
+    return kernels
+
+
+@pytest.mark.parametrize("capability", CARDS)
+def test_both_passes_of_a_large_batch(capability):
+    sort, *products = kernels_for(capability, training, abstract_layer(8192, *QWEN))
+
+    assert sort.name == "moe_sort"
+    assert {kernel.name for kernel in products} == {
+        "moe_product",
+        "moe_hidden_gradient",
+        "moe_outer",
+    }
+    for kernel in products:
+        # These are there only if Triton knows that rows start on multiples of 16 bytes.
+        assert "cp.async.cg" in kernel.ptx
+        assert "st.global.v4" in kernel.ptx
+        assert ("wgmma" if capability == 90 else "mma.sync") in kernel.ptx
+    report = products[0].assemble()
+    assert re.search(r"\b0 bytes spill stores", report), report
+
+
+@pytest.mark.parametrize(
+    ("capability", "tokens", "dtype", "scheme", "settings"),
+    [
+        (80, 16, "float16", None, {}),
+        (89, 512, "bfloat16", None, {}),
+        (89, 8192, "float32", None, {}),
+        (89, 8192, "bfloat16", "fp8_block", {}),
+        (90, 512, "bfloat16", "fp8_tensor", {}),
+        (80, 16, "bfloat16", "int8_channel", {}),
+        (89, 8192, "bfloat16", "int4_w4a16", {}),
+        (80, 16, "float16", "int8_w8a16", {"group_size": 32, "zero_points": True}),
+        (90, 512, "bfloat16", "mxfp4", {}),
+    ],
+    ids=str,
+)
+def test_other_heights_and_formats(capability, tokens, dtype, scheme, settings):
+    layer = abstract_layer(tokens, *QWEN, dtype=dtype, bias=True)
+    if scheme:
+        experts = jax.eval_shape(lambda it: quantize(it, scheme, **settings), layer.experts)
+        layer = layer._replace(experts=experts)
+    assert len(kernels_for(capability, forward, layer)) == 3
+
+
+def test_one_slot_under_a_mesh():
+    mesh = jax.make_mesh((2,), ("data",), (jax.sharding.AxisType.Explicit,))
+    layer = abstract_layer(2, 9, 7, 1, 1)
+
+    def sharded(layer):
+        x, routing = jax.reshard(layer[:2], P("data"))
+        return forward((x, routing, layer.experts))
+
+    with jax.set_mesh(mesh):
+        assert len(compiled_kernels(sharded, layer)) == 3
+
+
+@pytest.mark.parametrize(("precision", "passes"), [(None, 1), ("highest", 3)])
+def test_float32_takes_three_passes_at_full_precision(precision, passes):
+    def product(lhs, rhs):
+        return grouped_matmul(lhs, rhs, jnp.array([9]), precision, backend="triton")
+
+    (kernel,) = kernels_for(80, product, jnp.ones((9, 64)), jnp.ones((1, 64, 32)))
+
+    assert kernel.ptx.count("mma.sync") == passes * 64 // 8

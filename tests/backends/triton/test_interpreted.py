@@ -1,0 +1,88 @@
+"""The whole backend on small cases, with its kernels in Triton's interpreter.
+
+The interpreter has no bfloat16, and takes about 50 ms for a program.
+"""
+
+import jax
+import numpy as np
+import pytest
+
+from moe_jax import fused_moe, grouped_matmul, make_plan, quantize
+from tests.backends.triton.without_gpu import interpreting, on_card
+from tests.layers import ACTIVATIONS, assert_close, assert_conforms, normal, random_layer
+
+pytestmark = pytest.mark.triton
+
+
+@pytest.fixture(autouse=True, scope="module")
+def interpreted():
+    with interpreting(), on_card("NVIDIA H100", sms=1):
+        yield
+
+
+@pytest.mark.parametrize(("slots", "experts"), [(1, 1), (300, 7), (9000, 2)])
+def test_the_sort_gives_the_plan(slots, experts):
+    from moe_jax.backends.triton.sort import sort_slots
+
+    ids = np.random.default_rng(0).integers(-1, experts + 1, (slots, 1), np.int32)
+
+    order = jax.jit(sort_slots, static_argnums=1)(ids, experts)
+
+    plan = jax.jit(make_plan, static_argnums=1)(ids, experts)
+    np.testing.assert_array_equal(order.row_slots, plan.row_slots)
+    np.testing.assert_array_equal(order.slot_rows, plan.slot_rows)
+    np.testing.assert_array_equal(order.bounds, np.cumsum([0, *plan.counts]))
+
+
+@pytest.mark.parametrize(
+    ("shape", "activation", "options"),
+    [
+        ((11, 136, 41, 3, 2), "silu", {}),
+        ((110, 24, 72, 2, 2), "plain_gelu", {"weight_on_input": True, "combine": False}),
+    ],
+    ids=["short", "tall"],
+)
+def test_both_passes_with_biases_and_skipped_slots(shape, activation, options):
+    activation = ACTIVATIONS[activation]
+    layer = random_layer(*shape, dtype="float16", gated=activation.gated, bias=True)
+    layer.routing.ids[:2] = [[-1, 1], [7, -1]]
+    layer.x[1] = layer.routing.weights[1] = np.nan
+    assert_conforms(layer, backend="triton", activation=activation, **options)
+
+
+@pytest.mark.parametrize("name", ["gelu_tanh", "relu2", "gpt_oss", "clamp_after", "clamp_before"])
+def test_activations_and_their_slopes(name):
+    layer = random_layer(9, 8, 16, 1, 1)
+    assert_conforms(layer, backend="triton", activation=ACTIVATIONS[name], weight_on_input=True)
+
+
+@pytest.mark.parametrize(
+    ("scheme", "settings"),
+    [
+        ("fp8_block", {}),
+        ("int8_channel", {}),
+        ("int8_w8a16", {}),
+        ("int4_w4a16", {"group_size": 32, "zero_points": True}),
+        ("mxfp4", {}),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_quantised_weights(scheme, settings):
+    x, routing, experts = random_layer(30, 136, 72, 2, 1)
+    experts.w13[:, 1] *= 4  # Gate and up must not share a scale.
+    experts = quantize(experts, scheme, **settings)
+
+    got = fused_moe(x, routing, experts, backend="triton")
+
+    assert_close(got, fused_moe(x, routing, experts, backend="reference"), 2e-3)
+
+
+def test_a_group_of_several_bands_between_rows_of_no_group():
+    sizes = np.array([5, 25 * 128 + 3, 0, 9])
+    lhs, rhs = normal(0, (sizes.sum() + 4, 8)), normal(1, (3, 8, 72))
+
+    got = grouped_matmul(lhs, rhs, sizes, group_offset=1, backend="triton")
+
+    expected = np.zeros((len(lhs), 72))
+    expected[5:-13], expected[-13:-4] = lhs[5:-13] @ rhs[0], lhs[-13:-4] @ rhs[2]
+    assert_close(got, expected, 1e-5)
