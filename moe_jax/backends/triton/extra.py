@@ -25,10 +25,8 @@ def trouble() -> str | None:
         import triton
     except (ImportError, AttributeError) as error:
         return f"its extra is missing or broken ({error}; `{_INSTALL}` installs it)"
-    if jax_triton.__version_info__ < (0, 4, 1) or not (3, 6) <= _release(triton.__version__) < (
-        3,
-        9,
-    ):
+    release = tuple(int(part) for part in triton.__version__.split(".")[:2])
+    if jax_triton.__version_info__ < (0, 4, 1) or not (3, 6) <= release <= (3, 8):
         return (
             f"it needs jax-triton 0.4.1 or newer and triton 3.6 to 3.8, not "
             f"{jax_triton.__version__} and {triton.__version__} (`{_INSTALL}` installs them)"
@@ -39,7 +37,3 @@ def trouble() -> str | None:
             f"{triton.__version__} (`{_INSTALL}` installs one that it does)"
         )
     return None
-
-
-def _release(version: str) -> tuple[int, ...]:
-    return tuple(int(part) for part in version.split(".")[:2])

@@ -106,20 +106,19 @@ def moe_product(
     if bias is not None:
         shifts = tl.load(bias + matrices * spec.features + features, mask=exists, other=0.0)
         h += shifts.to(tl.float32)[None, :]
-    parts = tl.arange(0, spec.tiles.columns) // spec.width
-    is_stored = is_live[:, None] & exists[None, :]
-    if hidden is not None:
-        lines = parts.to(tl.int64)[None, :] * size + rows[:, None]
-        tl.store(hidden + lines * spec.features + features[None, :], h, mask=is_stored)
     if spec.activation is None:
+        parts = tl.arange(0, spec.tiles.columns) // spec.width
         lines = rows.to(tl.int64)[:, None] * spec.parts + parts[None, :]
-        tl.store(out + lines * spec.features + features[None, :], h, mask=is_stored)
+        is_real = is_live[:, None] & exists[None, :]
+        tl.store(out + lines * spec.features + features[None, :], h, mask=is_real)
     else:
-        if slot_weights is not None:
-            h *= row_weights(slot_weights, row_slots, rows, is_live)
         outputs = across * spec.width + tl.arange(0, spec.width)
-        places, is_place = tile_places(rows, is_live, outputs, spec)
-        tl.store(out + places, _activated(h, spec), mask=is_place)
+        places, is_real = tile_places(rows, is_live, outputs, spec)
+        weight = (
+            1.0 if slot_weights is None else row_weights(slot_weights, row_slots, rows, is_live)
+        )
+        value = _activated(h, weight, hidden, size, places, is_real, spec)
+        tl.store(out + places, value, mask=is_real)
 
 
 @triton.jit
@@ -132,11 +131,25 @@ def row_weights(
 
 
 @triton.jit
-def _activated(h: tl.tensor, spec: tl.constexpr) -> tl.tensor:
+def _activated(
+    h: tl.tensor,
+    weight: tl.tensor,
+    hidden: tl.tensor,
+    size: tl.tensor,
+    places: tl.tensor,
+    is_real: tl.tensor,
+    spec: tl.constexpr,
+) -> tl.tensor:
+    """act(weight·h), after h has gone to `hidden` if there is one."""
     activation: tl.constexpr = spec.activation
     if activation.gated:
         gate, up = halves(h)
-        value = gated(gate, up, activation)[0]
+        if hidden is not None:
+            tl.store(hidden + places, gate, mask=is_real)
+            tl.store(hidden + tl.cast(size, tl.int64) * spec.features + places, up, mask=is_real)
+        value = gated(gate * weight, up * weight, activation)[0]
     else:
-        value = curve(h, activation)[0]
+        if hidden is not None:
+            tl.store(hidden + places, h, mask=is_real)
+        value = curve(h * weight, activation)[0]
     return value

@@ -29,9 +29,8 @@ def unpacked_weights(
 
     matrices, features, exists = tile_columns(group, across, spec)
     blocks = start // form.block[1] + tl.arange(0, depth // span)
-    places = ((matrices[:, None] * form.grid[0] + blocks[None, :]) * spec.features) + features[
-        :, None
-    ]
+    lines = matrices[:, None] * form.grid[0] + blocks[None, :]
+    places = lines * spec.features + features[:, None]
     has_scale = exists[:, None] & (blocks < form.grid[0])[None, :]
     factors = tl.load(scales + places, mask=has_scale, other=0)
     if form.is_mxfp4:

@@ -1,5 +1,6 @@
 """When the backend is chosen, when it refuses, and which tiles it takes."""
 
+import functools
 import sys
 
 import jax
@@ -7,14 +8,12 @@ import pytest
 
 from moe_jax import choose_backend, fused_moe, quantize
 from moe_jax.backends import triton
-from moe_jax.backends.base import Options, Problem
+from moe_jax.backends.base import Problem
 from moe_jax.backends.triton.extra import trouble
 from moe_jax.compat import HAS_MOSAIC
-from moe_jax.experts import in_parts
-from moe_jax.runner import passes
 from moe_jax.tiling import Tiling
 from tests.backends.triton.without_gpu import on_card
-from tests.layers import ACTIVATIONS, assert_close, random_layer
+from tests.layers import assert_close, random_layer
 
 
 def choice_on(kind, dtype="bfloat16", scheme=None):
@@ -77,10 +76,8 @@ def test_an_unusable_extra_is_explained(monkeypatch, loading_afresh, version, me
 
 
 def trace_with(tiling, tokens):
-    x, routing, experts = random_layer(tokens, dtype="bfloat16")
-    inputs = passes.Inputs(x, routing, in_parts(experts, gated=True))
-    steps, options = triton.load().tuner.steps(tiling), Options(ACTIVATIONS["silu"], False, True)
-    return str(passes.forward.trace(steps, options, False, inputs).jaxpr)
+    run = functools.partial(fused_moe, backend="triton", tiles=tiling)
+    return str(jax.make_jaxpr(run)(*random_layer(tokens, dtype="bfloat16")))
 
 
 @pytest.mark.triton

@@ -1,10 +1,12 @@
 """What only a GPU can show: real sizes, every tile, far offsets, and float32's accuracy."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
 from moe_jax import Routing, fused_moe, grouped_matmul, make_plan, quantize
+from moe_jax.device import device_of
 from tests.backends.mosaic.test_on_gpu import big_layer
 from tests.backends.triton.marks import skip_without_fp8
 from tests.layers import (
@@ -76,8 +78,8 @@ def test_float32_is_float32_unless_lowered(rows):
     "shape", [(310000, 7168, 64, 4, 1), (24, 7168, 2048, 76, 2)], ids=["rows", "weights"]
 )
 def test_offsets_past_two_to_the_31(shape):
-    if jax.devices()[0].memory_stats() and jax.devices()[0].memory_stats()["bytes_limit"] < 2**35:
-        pytest.skip("needs 32 GiB")
+    if device_of(jnp.zeros(())).capability not in (80, 90, 100):
+        pytest.skip("needs the memory of a data-centre card")
     x, routing, experts = layer = big_layer(*shape)
     routing.ids[:] %= shape[3] - 1
     routing.ids[-4:] = shape[3] - 1  # The last tokens get the last rows and the last expert.
