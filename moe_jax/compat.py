@@ -3,7 +3,6 @@
 Pallas is imported only where needed, since the XLA backend must load without it.
 """
 
-import dataclasses
 import functools
 from typing import Any
 
@@ -13,8 +12,6 @@ from jax.interpreters import ad
 from jaxtyping import Array
 
 HAS_MOSAIC = jax.__version_info__ >= (0, 11, 2)
-# From 0.12 a scratch ref does not show its layout, so a second view of it must be allocated too.
-_HIDES_TRANSFORMS = jax.__version_info__ >= (0, 12)
 
 
 def varying_axes(array: Array) -> frozenset[str]:
@@ -35,28 +32,6 @@ def read_only_ref_type() -> Any:
 
     settings: dict[str, Any] = {"write": False} if jax.__version_info__ >= (0, 12) else {}
     return plgpu.RefType(**settings)
-
-
-def swizzled_scratch(shape: tuple[int, ...], dtype: Any, tiling: Any, swizzle: Any) -> Any:
-    """Tiled and swizzled shared memory. `scratch_ref` gives its ref."""
-    from jax.experimental.pallas import mosaic_gpu as plgpu
-
-    tiled = plgpu.SMEM(shape, dtype, transforms=(tiling, swizzle))
-    if _HIDES_TRANSFORMS and shape[-1] == tiling.tiling[-1] and not interpreting():
-        return plgpu.RefUnion(tiled, plgpu.SMEM(shape, dtype, transforms=(swizzle,)))
-    return tiled
-
-
-def scratch_ref(allocation: Any, ref: Any) -> Any:
-    """The ref that a kernel should use for one of its scratch allocations."""
-    return ref[0] if hasattr(allocation, "refs") else ref
-
-
-def without_tiling(ref: Any) -> Any:
-    """A whole `swizzled_scratch` that is one line wide, only swizzled."""
-    if _HIDES_TRANSFORMS:
-        return type(ref)(ref.ref, (dataclasses.replace(ref.transforms[0], alias_group_idx=1),))
-    return type(ref)(ref.ref, ref.transforms[:1]).reshape(ref.shape)
 
 
 def store_despite_conflicts(ref: Any, value: Array) -> None:

@@ -177,6 +177,19 @@ def test_zero_weights_and_tokens_give_zeros(backend, dtype, name):
 
 
 @backends
+def test_block_scales_that_are_zero_negative_or_far_apart(backend, dtype):
+    skip_without_fp8(backend, "fp8_block")
+    x, routing, experts = quantized(random_layer(150, 640, 128, 2, 1, dtype=dtype), "fp8_block")
+    x[:, 128:256] = 0
+    scales = experts.w13.scales * np.array([3, 0, -1, 1e-6, 1], np.float32)[:, None]
+    experts = dataclasses.replace(experts, w13=dataclasses.replace(experts.w13, scales=scales))
+
+    got = fused_moe(x, routing, experts, backend=backend)
+
+    assert_close(got, fused_moe(in_float32(x), routing, experts, backend="reference"), 3e-2)
+
+
+@backends
 @pytest.mark.parametrize("fuse", [True, False])
 @pytest.mark.parametrize("name", ["int8_channel", "int4_w4a16"])
 def test_gradients_reach_tokens_routing_weights_and_biases(backend, dtype, fuse, name):

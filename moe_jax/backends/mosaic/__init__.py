@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from moe_jax.backends.base import Backend, Problem
 from moe_jax.backends.mosaic.router import MosaicRouter
 from moe_jax.backends.mosaic.steps import MosaicSteps, matmul, weight_gradient
+from moe_jax.backends.mosaic.tuner import MosaicTuner
 from moe_jax.compat import HAS_MOSAIC
 from moe_jax.quant.schemes import SCHEMES
 
@@ -31,6 +32,7 @@ MOSAIC = Backend(
     matmul,
     weight_gradient=weight_gradient,
     steps=MosaicSteps(),
+    tuner=MosaicTuner(),
     router=MosaicRouter(),
     schemes=tuple(SCHEMES),
     obstacle=_obstacle,

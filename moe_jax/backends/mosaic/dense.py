@@ -1,18 +1,21 @@
 """Products whose weights go from shared memory to the tensor cores as they are."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
-from typing import Any
+import itertools
+from collections.abc import Callable
 
-import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array
 
-from moe_jax.backends.mosaic.lanes import Ref, Scalar
-from moe_jax.backends.mosaic.pipeline import Job, Refs, slab_index
-from moe_jax.backends.mosaic.product import Fill, Loads, Product, SumsOf
-from moe_jax.backends.mosaic.smem import SLAB, by_rows, line_width, lines
+from moe_jax.backends.mosaic import wgmma
+from moe_jax.backends.mosaic.jobs import Job
+from moe_jax.backends.mosaic.lanes import Scalar
+from moe_jax.backends.mosaic.launch import Refs
+from moe_jax.backends.mosaic.product import Loads, Product, SumsOf
+from moe_jax.backends.mosaic.ring import Fill
+from moe_jax.backends.mosaic.smem import SLAB, line_width
+from moe_jax.backends.mosaic.wgmma import Operand, Sums
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,44 +26,51 @@ class DenseProduct(Product):
     def data(self) -> Array:
         return self.matrices
 
-    @property
-    def sum_dtype(self) -> Any:
-        return jnp.int32 if self.data.dtype == jnp.int8 else jnp.float32
-
     def loads(self) -> Loads:
-        stage = {"a_smem": lines(self.tiles.features, self.data.dtype)}
-        return Loads({"matrices": self.data}, stage, self.parts, {})
+        count = self.lines_per_step
+        lines, arrivals = count * self.tiles.features, count * self.parts
+        return Loads({"matrices": self.data}, lines, {}, arrivals, {})
 
-    def steps(self, job: Job) -> Scalar | int:
-        steps = super().steps(job)
-        return jnp.where(job.expert < self.shape[0], steps, 0) if self.schedule.zeroes else steps
+    def weights_line(self, line: int, feature: Scalar | int) -> Scalar | int:
+        """Where a stage holds the `line`-th line of the tile's `feature`-th feature."""
+        return self.row_lines + line * self.tiles.features + feature
 
-    def start_job(self, refs: Refs, job: Job) -> Fill:
+    def start_job(self, refs: Refs, job: Job, box: Scalar) -> Fill:
         features, depth = pl.ds(job.column * self.width, self.width), line_width(self.data.dtype)
 
         def fill(step: Scalar, slot: Scalar) -> None:
-            for part in range(self.parts):
-                window = refs.matrices_gmem.at[
-                    job.expert, part, features, pl.ds(step * depth, depth)
-                ]
-                place = by_rows(refs.a_smem).at[slot, pl.ds(part * self.width, self.width)]
-                plgpu.copy_gmem_to_smem(window, place, refs.ring.full.at[slot])
+            for part, line in itertools.product(range(self.parts), range(self.lines_per_step)):
+                inputs = pl.ds((step * self.lines_per_step + line) * depth, depth)
+                lines = pl.ds(self.weights_line(line, part * self.width), self.width)
+                plgpu.copy_gmem_to_smem(
+                    refs.matrices_gmem.at[job.expert, part, features, inputs],
+                    refs.lines_smem.at[slot, lines],
+                    refs.ring.full.at[slot],
+                )
 
         return fill
 
-    def weights_operand(self, refs: Refs, slot: Scalar, slab: int) -> Ref:
-        return refs.a_smem.at[slot, pl.ds(slab_index(refs, self.tiles, slab) * SLAB, SLAB)]
+    def weights_operand(self, refs: Refs, slot: Scalar, line: int, slab: int) -> Operand:
+        feature = self.part(slab) * self.width + self.offset(refs, slab)
+        return Operand(refs.lines_smem, slot, self.weights_line(line, feature))
 
-    def multiply(self, refs: Refs, job: Job, box: Scalar, slot: Scalar) -> tuple[SumsOf, Scalar]:
-        def issue(sums: Sequence[Ref], slot: Scalar, release: Callable[[], None]) -> None:
+    def multiply(self, refs: Refs, job: Job, box: Scalar, slot: Scalar) -> SumsOf:
+        extents = self.extents(refs, job)
+
+        def issue(
+            sums: list[Sums], step: Scalar, slot: Scalar, release: Callable[[], None]
+        ) -> list[Sums]:
             self.await_gather()
-            for slab, total in enumerate(sums):
-                rows = self.rows_operand(refs, slot, total.shape[1])
-                plgpu.wgmma(total, self.weights_operand(refs, slot, slab), rows)
-            plgpu.wgmma_wait(len(sums))  # The step before has finished; this one goes on.
-            release()
+            for line, slab in itertools.product(range(self.lines_per_step), range(self.slabs)):
+                a = self.weights_operand(refs, slot, line, slab)
+                b = self.rows_operand(refs, slot, line)
+                sums[slab] = wgmma.start(sums[slab], a, b, step + line, extents[slab])
+                if line == slab == 0:
+                    wgmma.wait(1)  # The step before has finished; this one goes on.
+                    release()
+            return sums
 
-        return self.accumulate(refs, job, slot, issue, self.sum_dtype)
+        return self.accumulate(refs, job, slot, issue)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,18 +82,22 @@ class InputMajorProduct(DenseProduct):
         count, inputs, outputs = self.matrices.shape
         return count, 1, outputs, inputs
 
+    @property
+    def lines_per_step(self) -> int:
+        return 1
+
     def loads(self) -> Loads:
         return super().loads()._replace(arrivals=self.width // SLAB)
 
-    def start_job(self, refs: Refs, job: Job) -> Fill:
+    def start_job(self, refs: Refs, job: Job, box: Scalar) -> Fill:
         def fill(step: Scalar, slot: Scalar) -> None:
             for offset in range(0, self.width, SLAB):
                 features = pl.ds(job.column * self.width + offset, SLAB)
                 window = refs.matrices_gmem.at[job.expert, pl.ds(step * SLAB, SLAB), features]
-                place = by_rows(refs.a_smem).at[slot, pl.ds(offset, SLAB)]
+                place = refs.lines_smem.at[slot, pl.ds(self.weights_line(0, offset), SLAB)]
                 plgpu.copy_gmem_to_smem(window, place, refs.ring.full.at[slot])
 
         return fill
 
-    def weights_operand(self, refs: Refs, slot: Scalar, slab: int) -> Ref:
-        return super().weights_operand(refs, slot, slab).transpose((1, 0))
+    def weights_operand(self, refs: Refs, slot: Scalar, line: int, slab: int) -> Operand:
+        return super().weights_operand(refs, slot, line, slab)._replace(transposed=True)

@@ -1,17 +1,26 @@
 """For each format of weights: how its rows are prepared, and which product and tiles it gets."""
 
-import dataclasses
-
 import jax.numpy as jnp
+from jax.experimental import pallas as pl
 from jaxtyping import Array, Bool
 
+from moe_jax.backends.mosaic import round_rows
+from moe_jax.backends.mosaic.block_scaled import SHARE, BlockScaledProduct
 from moe_jax.backends.mosaic.dense import DenseProduct, InputMajorProduct
-from moe_jax.backends.mosaic.eight_bit import BlockScaledProduct, RowScaledProduct
 from moe_jax.backends.mosaic.packed import PackedProduct
 from moe_jax.backends.mosaic.product import Product, Rows, pad_last_axis
-from moe_jax.backends.mosaic.round_rows import WIDEST, round_rows
-from moe_jax.backends.mosaic.schedule import Schedule
-from moe_jax.backends.mosaic.tiles import HEIGHTS, product_tiles, row_height
+from moe_jax.backends.mosaic.row_scaled import RowScaledProduct
+from moe_jax.backends.mosaic.schedule import Schedule, SlotSchedule
+from moe_jax.backends.mosaic.smem import SLAB, line_width
+from moe_jax.backends.mosaic.tiles import (
+    GRANULE,
+    HEIGHTS,
+    WIDEST,
+    Tiles,
+    row_height,
+    stage_lines,
+    tile_features,
+)
 from moe_jax.compat import interpreting
 from moe_jax.device import device_of
 from moe_jax.experts import Matrices, scheme_of
@@ -19,33 +28,66 @@ from moe_jax.quant.activations import quantize_rows
 from moe_jax.quant.array import QuantizedArray
 from moe_jax.quant.schemes import SCHEMES
 
-# The tallest tiles leave a consumer no registers but its sums, and some products need more.
-_HEIGHTS = {BlockScaledProduct: (32, 64, 96), PackedProduct: HEIGHTS[:-1]}
 
-
-def kind_of(matrices: Matrices) -> type[Product]:
-    if (scheme := scheme_of(matrices)) is None:
+def kind_of(scheme: str | None) -> type[Product]:
+    if scheme is None:
         return DenseProduct
     if SCHEMES[scheme].operand is None:
         return PackedProduct
     return BlockScaledProduct if SCHEMES[scheme].span == "block" else RowScaledProduct
 
 
+def heights_of(scheme: str | None) -> tuple[int, ...]:
+    """The tallest tiles leave no registers and no shared memory for scales."""
+    if kind_of(scheme) is BlockScaledProduct:
+        return (16, 32, SHARE, 2 * SHARE)
+    return HEIGHTS if scheme is None else HEIGHTS[:-1]
+
+
+def widths_of(scheme: str | None, parts: int, activates: bool) -> tuple[int, ...]:
+    """The features that a tile can have."""
+    kind = kind_of(scheme)
+    # Two consumers share packed weights, and a block of activations is quantised as a whole.
+    is_paired = kind is PackedProduct or (kind is BlockScaledProduct and activates)
+    fewest = 2 * SLAB if is_paired else SLAB
+    return tuple(width for width in (SLAB, 2 * SLAB, WIDEST) if width >= parts * fewest)
+
+
 def height_for(rows: int, matrices: Matrices) -> int:
-    return row_height(rows, len(matrices), _HEIGHTS.get(kind_of(matrices), HEIGHTS))
+    return row_height(rows, len(matrices), heights_of(scheme_of(matrices)))
 
 
-def make_product(rows: Rows, matrices: Matrices, schedule: Schedule, dtype: jnp.dtype) -> Product:
+def make_product(
+    rows: Rows,
+    matrices: Matrices,
+    schedule: Schedule | SlotSchedule,
+    dtype: jnp.dtype,
+    features: int | None = None,
+    activates: bool = False,
+) -> Product:
     """`matrices` is [E, parts, N, K], or an array [E, K, N]."""
-    kind = InputMajorProduct if matrices.ndim == 3 else kind_of(matrices)
+    scheme, height, sms = scheme_of(matrices), schedule.height, device_of(rows.source).sms
+    kind = InputMajorProduct if matrices.ndim == 3 else kind_of(scheme)
     parts = 1 if matrices.ndim == 3 else matrices.shape[1]
-    count = len(rows.source if rows.row_slots is None else rows.row_slots)
-    sms = device_of(rows.source).sms
-    tiles = product_tiles(count, len(matrices), matrices.shape[2], parts, schedule.height, sms)
-    if kind in _HEIGHTS and tiles.consumers == 1:  # One works while the other multiplies.
-        tiles = dataclasses.replace(tiles, consumers=2, slabs=parts)
-    if kind is PackedProduct and schedule.height <= 32:  # More warps hide unpacking's latency.
-        tiles = dataclasses.replace(tiles, slabs=parts, residents=2, blocks=2 * sms)
+    widths = widths_of(scheme, parts, activates)
+    if features is None:
+        row_tiles = max(min(rows.size, len(matrices)), rows.size // height)
+        # Unpacking takes longer than reading, so packed tiles are bound by arithmetic sooner.
+        bound = 2 * SLAB if kind is PackedProduct and height > GRANULE else height
+        features = max(widths[0], tile_features(bound, row_tiles, parts * matrices.shape[2], sms))
+    elif features not in widths:
+        raise ValueError(
+            f"The mosaic backend's tiles cannot have {features} features here. "
+            f"Choose from {widths}."
+        )
+    if kind is BlockScaledProduct:
+        consumers = pl.cdiv(height, SHARE)
+    else:  # With packed weights, one consumer unpacks while the other multiplies.
+        consumers = 2 if features == WIDEST or kind is PackedProduct else 1
+    lines = stage_lines(
+        height, features, pl.cdiv(rows.source.shape[1], line_width(rows.source.dtype))
+    )
+    tiles = Tiles(height, features, sms, consumers, lines)
     return kind(rows, matrices, schedule, tiles, dtype)
 
 
@@ -54,8 +96,10 @@ def rows_for(source: Array, matrices: Matrices, is_used: Bool[Array, " M"]) -> R
     if not isinstance(matrices, QuantizedArray) or not matrices.rounds_activations:
         return Rows(source)
     span, data = SCHEMES[matrices.scheme].span, matrices.data
-    if span != "tensor" and data.shape[-1] <= WIDEST and not interpreting():
-        codes, scales = round_rows(source, data.dtype, data.shape[-1], in_blocks=span == "block")
+    if span != "tensor" and data.shape[-1] <= round_rows.WIDEST and not interpreting():
+        codes, scales = round_rows.round_rows(
+            source, data.dtype, data.shape[-1], in_blocks=span == "block"
+        )
         return Rows(codes, scales=scales)
     # Unused rows must not sway a scale that all rows share.
     codes, scales = quantize_rows(jnp.where(is_used[:, None], source, 0), matrices)

@@ -1,8 +1,9 @@
 """Loading scattered rows into a swizzled tile.
 
 Hopper's TMA cannot gather, so each lane of the producer copies 16-byte pieces with `cp.async`:
-eight lanes to a 128-byte line, and so 16 rows to a pass. Whatever lies past the last row or
-column is filled with zeros. In the interpreter, plain indexing stands in.
+eight lanes to a 128-byte line, and so 16 rows to a pass. Whatever lies past the last
+column is filled with zeros. The copies go through another proxy than wgmma reads, so a consumer
+must fence. In the interpreter, plain indexing stands in.
 """
 
 from collections.abc import Callable
@@ -15,7 +16,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from moe_jax import compat
 from moe_jax.backends.mosaic import lanes
 from moe_jax.backends.mosaic.lanes import Ref, Scalar, div, rem
-from moe_jax.backends.mosaic.smem import LINE, address, line_width
+from moe_jax.backends.mosaic.smem import LINE, line_address
 
 _PASS = 16  # rows
 _PIECE = 16  # bytes
@@ -32,7 +33,7 @@ def source_row(row_slots_gmem: Ref | None, source_gmem: Ref) -> RowOf:
     return lambda row: div(row_slots_gmem[row], slots_per_row)
 
 
-def find_rows(row_of: RowOf, first: Scalar, count: Scalar, height: int) -> list[Scalar]:
+def find_rows(row_of: RowOf, first: Scalar | int, count: Scalar, height: int) -> list[Scalar]:
     """The source rows that this lane copies, when a tile begins with `count` rows from `first`."""
     if compat.interpreting():
         offsets = [jnp.int32(row) for row in range(height)]
@@ -43,39 +44,44 @@ def find_rows(row_of: RowOf, first: Scalar, count: Scalar, height: int) -> list[
 
 
 def copy_rows(
-    source_gmem: Ref, rows: list[Scalar], column: Scalar, buffer: Ref, slot: Scalar, top: int = 0
+    source_gmem: Ref,
+    rows: list[Scalar],
+    column: Scalar,
+    lines_smem: Ref,
+    slot: Scalar,
+    top: int,
+    *,
+    pad: bool,
 ) -> None:
-    """Start filling `buffer[slot, top:]` from `rows` of the source, beginning at `column`."""
-    _, height, width = buffer.shape
+    """Start filling `lines_smem[slot, top:]` from `rows` of the source, beginning at `column`.
+
+    The lines after the last row become zeros if `pad`, and otherwise hold anything.
+    """
     if compat.interpreting():
-        picked = jnp.stack(rows)[:, None], column + jnp.arange(width)
+        picked = jnp.stack(rows)[:, None], column + jnp.arange(lines_smem.shape[-1])
         tile = (
             source_gmem[...].at[picked].get(mode="fill", fill_value=0, wrap_negative_indices=False)
         )
-        buffer[slot, pl.ds(top, len(rows))] = tile
+        lines_smem[slot, pl.ds(top, len(rows))] = tile
         return
 
-    itemsize = buffer.dtype.itemsize
-    slabs, source_bytes = width // line_width(buffer.dtype), itemsize * source_gmem.shape[1]
-    piece, line, band = rem(_lane(), 8), rem(div(_lane(), 8), 8), div(_lane(), 64)
-    # Tiles of 8 lines follow each other along a row of slabs. The swizzle permutes each line.
-    target = address(buffer) + ((slot * height + top) * slabs) * LINE
-    target += (band * 8 * slabs + line) * LINE + (piece ^ line) * _PIECE
+    itemsize, piece, line = lines_smem.dtype.itemsize, rem(_lane(), 8), div(_lane(), 8)
+    source_bytes = itemsize * source_gmem.shape[1]
+    # The swizzle permutes the pieces of each line.
+    target = line_address(lines_smem, slot, top + line) + (piece ^ rem(line, 8)) * _PIECE
     copy = f"""{{
-        .reg .pred skip;
+        .reg .pred no_row, zero;
         .reg .u64 from;
-        setp.lt.s32 skip, $1, 0;
-        setp.ge.or.s32 skip, $2, {source_bytes}, skip;
+        setp.lt.s32 no_row, $1, 0;
+        setp.ge.or.s32 zero, $2, {source_bytes}, no_row;
         cvta.to.global.u64 from, $3;
         mad.wide.u32 from, $2, 1, from;
         mad.wide.u32 from, $1, {source_bytes}, from;
-        cp.async.cg.shared.global.L2::256B [$0], [from], {_PIECE}, skip;
+        {"" if pad else "@!no_row"} cp.async.cg.shared.global.L2::256B [$0], [from], {_PIECE}, zero;
     }}"""
-    for slab in range(slabs):
-        byte = itemsize * column + slab * LINE + piece * _PIECE
-        for index, row in enumerate(rows):
-            offset = (index * _PASS * slabs + slab * 8) * LINE
-            lanes.ptx(copy, target + offset, row, byte, address_of=source_gmem)
+    byte = itemsize * column + piece * _PIECE
+    for index, row in enumerate(rows):
+        lanes.ptx(copy, target + index * _PASS * LINE, row, byte, address_of=source_gmem)
 
 
 def find_words(index_of: Callable[[Scalar], Scalar], count: int) -> list[Scalar]:
@@ -86,13 +92,13 @@ def find_words(index_of: Callable[[Scalar], Scalar], count: int) -> list[Scalar]
 
 
 def copy_words(
-    source_gmem: Ref, words: list[Scalar], offset: Scalar, buffer: Ref, slot: Scalar
+    source_gmem: Ref, words: list[Scalar], offset: Scalar, buffer: Ref, slot: Scalar, line: int
 ) -> None:
-    """Start filling `buffer[slot]` with 4-byte `words` of the source, each `offset` further on."""
+    """Start filling `buffer[slot, line]` with the source's 4-byte `words`, `offset` further on."""
     if compat.interpreting():
-        buffer[slot] = source_gmem[...].ravel()[jnp.stack(words) + offset]
+        buffer[slot, line] = source_gmem[...].ravel()[jnp.stack(words) + offset]
         return
-    count = buffer.shape[1]
+    _, lines, count = buffer.shape
     copy = f"""{{
         .reg .pred mine;
         .reg .u64 from;
@@ -101,7 +107,7 @@ def copy_words(
         mad.wide.u32 from, $1, 4, from;
         @mine cp.async.ca.shared.global [$0], [from], 4;
     }}"""
-    target = lanes.shared_address(buffer) + 4 * (slot * count + _lane())
+    target = lanes.shared_address(buffer) + 4 * ((slot * lines + line) * count + _lane())
     lanes.ptx(copy, target, words[0] + offset, _lane(), address_of=source_gmem)
 
 
@@ -112,12 +118,6 @@ def arrive_when_copied(barriers: Ref, slot: Scalar) -> None:
         plgpu.barrier_arrive(barriers.at[slot])
     else:
         compat.arrive_after_copies(barriers, slot)
-
-
-def show_to_tensor_cores() -> None:
-    """`cp.async` writes through another proxy than wgmma reads, so a consumer must fence."""
-    if not compat.interpreting():
-        lanes.ptx("fence.proxy.async.shared::cta;")
 
 
 def _lane() -> Scalar:

@@ -6,14 +6,15 @@
     w on the output    act(h)     act′(w·dA)               ⟨dA, a⟩    w·a
     w on the input     act(w·h)   w·g, g = act′(dA)        ⟨g, h⟩     a
 
-dA never leaves the registers. The saved h reaches the epilogue through the same ring as the
-operands, one chunk a stage. Each consumer sums dw over its own features only, and the partial
+dA never leaves the registers. The saved h arrives in the stages that are lent for the results,
+and dh takes its place. Each consumer sums dw over its own features only, and the partial
 sums are added afterwards, so that no atomics are needed.
 """
 
 import functools
+import itertools
 import operator
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import jax
 import jax.numpy as jnp
@@ -24,18 +25,22 @@ from jaxtyping import Array, Float
 from moe_jax.activation import Curves, activate
 from moe_jax.backends.base import HiddenGradient, Options
 from moe_jax.backends.mosaic import lanes
+from moe_jax.backends.mosaic.epilogue import Chunks, Epilogue, run_product
 from moe_jax.backends.mosaic.forward import FAST_CURVES
-from moe_jax.backends.mosaic.lanes import Ref, Scalar, ceil_div, rem
-from moe_jax.backends.mosaic.pipeline import Job, Refs, feed, slab_index
-from moe_jax.backends.mosaic.product import Product, for_each_chunk, row_values, run_product
-from moe_jax.backends.mosaic.smem import SLAB, Buffer, by_rows
-from moe_jax.backends.mosaic.staging import Piece, columns_of, staged_chunk, store_rows
+from moe_jax.backends.mosaic.jobs import Job
+from moe_jax.backends.mosaic.lanes import Ref, Scalar
+from moe_jax.backends.mosaic.launch import Refs
+from moe_jax.backends.mosaic.product import Product
+from moe_jax.backends.mosaic.smem import SLAB, Buffer
+from moe_jax.backends.mosaic.staging import Staging, Target, columns_of
 from moe_jax.compat import allow_autodiff_in_kernels, interpreting
+
+_CHUNK = 32  # rows
 
 
 def tallest_tile(depth: int) -> int:
     """The epilogue spills beside taller sums, which only a long product before it makes up for."""
-    return 128 if depth <= 2048 else 160
+    return 128
 
 
 @jax.custom_jvp
@@ -54,49 +59,53 @@ def hidden_gradient(
     product: Product, hidden: Float[Array, "parts n I"], options: Options, keep_scaled: bool
 ) -> HiddenGradient:
     tiles, (parts, rows, inner) = product.tiles, hidden.shape
-    assert parts * tiles.chunk <= SLAB, "A chunk of h must fit where a slab of weights goes."
+    per_slab = parts + keep_scaled
+    chunks = Chunks(product, Staging(product.slabs * per_slab, min(_CHUNK, tiles.height)))
 
-    def compute(refs: Refs, job: Job, box: Scalar, slot: Scalar) -> Scalar:
-        sums_of, slot = product.multiply(refs, job, box, slot)
+    def compute(refs: Refs, job: Job, box: Scalar, slot: Scalar) -> None:
+        sums_of = product.multiply(refs, job, box, slot)
 
-        def finish(turn: int) -> None:
-            stage = rem(slot + turn, refs.ring.size)
-            refs.ring.await_full(stage)
-            weights, pieces, shares = row_values(refs.weights_smem, tiles, box, turn), [], []
-            for slab, da in enumerate(sums_of(turn)):
-                h = _read_hidden(product, refs, stage, slab)
+        def pieces(chunk: slice, lent: Scalar) -> Iterator[Array]:
+            """A slab is stored before the next is read, or the registers would not suffice."""
+            weights, shares = product.row_values(refs.weights_smem, box, chunk), []
+            for slab, da in enumerate(sums_of(chunk)):
+                h = [_read(chunks, refs, lent, slab * per_slab + part) for part in range(parts)]
                 dh, share, scaled = _differentiate(options, h, weights, da)
-                features = pl.ds(product.feature(refs, job, slab), SLAB)
-                pieces += [
-                    Piece(dh[p], columns_of(refs.dh_gmem, p, features)) for p in range(parts)
-                ]
-                if keep_scaled:
-                    pieces.append(Piece(scaled, columns_of(refs.scaled_gmem, features)))
+                yield from [*dh, scaled][:per_slab]
+                if inner % product.width:  # A slab past the last feature holds anything.
+                    share = jnp.where(product.feature(refs, job, slab) < inner, share, 0)
                 shares.append(share)
-            chunk = pl.ds(turn * tiles.chunk, tiles.chunk)
-            lanes.store_warp_sums(_total(shares), refs.shares_smem.at[refs.consumer, :, chunk])
-            store_rows(refs, job, turn, pieces)
-            refs.ring.release(stage)
+            lanes.store_warp_sums(_total(shares), refs.shares_smem.at[lent, refs.consumer])
 
-        for_each_chunk(tiles, job, finish)
-        _store_shares(product, refs, job)
-        return rem(slot + ceil_div(job.rows, tiles.chunk), refs.ring.size)
+        chunks.write(refs, job, slot, pieces)
+
+    def send(refs: Refs, job: Job, turn: Scalar, slot: Scalar) -> None:
+        targets: list[Target] = []
+        for slab in range(product.slabs):
+            features = pl.ds(product.feature(refs, job, slab), SLAB)
+            targets += [columns_of(refs.dh_gmem, part, features) for part in range(parts)]
+            targets += [columns_of(refs.scaled_gmem, features)] * keep_scaled
+        chunks.send(refs, job, turn, slot, targets)
+        _store_shares(chunks, refs, job, turn, slot)
 
     dtype, partial_sums = hidden.dtype, product.columns * tiles.consumers
-    arrays = run_product(
-        "hidden_gradient",
-        product,
+    outputs = {
+        "dh": jax.ShapeDtypeStruct((rows, parts, inner), dtype),
+        "shares": jax.ShapeDtypeStruct((partial_sums, rows), jnp.float32),
+        "scaled": jax.ShapeDtypeStruct((rows, inner), dtype) if keep_scaled else None,
+    }
+    shares = Buffer((tiles.consumers, lanes.WARPS, chunks.staging.height), jnp.float32)
+    epilogue = Epilogue(
+        {"hidden": hidden},
+        outputs,
+        chunks.staging,
+        chunks.turns,
         compute,
-        load_more=functools.partial(_load_hidden, product),
-        inputs={"hidden": hidden},
-        outputs={
-            "dh": jax.ShapeDtypeStruct((rows, parts, inner), dtype),
-            "shares": jax.ShapeDtypeStruct((partial_sums, rows), jnp.float32),
-            "scaled": jax.ShapeDtypeStruct((rows, inner), dtype) if keep_scaled else None,
-        },
-        staged=staged_chunk(tiles, tiles.slabs * (parts + keep_scaled), dtype),
-        scratch={"shares_smem": Buffer((tiles.consumers, lanes.WARPS, tiles.height), jnp.float32)},
+        send,
+        prepare=functools.partial(_load_hidden, chunks),
+        stage={"shares_smem": shares},
     )
+    arrays = run_product("hidden_gradient", product, epilogue)
     return HiddenGradient(arrays["dh"].reshape(rows, -1), arrays["shares"].sum(0), arrays["scaled"])
 
 
@@ -119,17 +128,16 @@ def _total(terms: Iterable[Array]) -> Array:
     return functools.reduce(operator.add, terms)
 
 
-def _load_hidden(product: Product, refs: Refs, job: Job, slot: Scalar) -> Scalar:
-    chunk, parts = product.tiles.chunk, refs.hidden_gmem.shape[0]
-
-    def fill(turn: Scalar, slot: Scalar) -> None:
-        first_row, barrier = job.first_row + turn * chunk, refs.ring.full.at[slot]
-        for offset in range(0, product.width, SLAB):
-            place = by_rows(refs.a_smem).at[slot, pl.ds(offset, parts * chunk)]
-            _copy_parts(refs, first_row, job.column * product.width + offset, place, barrier)
-        plgpu.barrier_arrive(barrier)  # In place of the rows' arrival.
-
-    return feed(refs, ceil_div(job.rows, chunk), slot, fill)
+def _load_hidden(chunks: Chunks, refs: Refs, job: Job, turn: Scalar, slot: Scalar) -> None:
+    """One arrival for each slab and one more, as when the stage is filled with operands."""
+    product, staging = chunks
+    barrier, lines = refs.ring.full.at[slot], refs.hidden_gmem.shape[0] * staging.height
+    for consumer, slab in itertools.product(range(product.tiles.consumers), range(product.slabs)):
+        first = staging.place(consumer, slab * staging.pieces // product.slabs)
+        feature = product.feature(Refs(consumer=consumer), job, slab)
+        place = refs.lines_smem.at[slot, pl.ds(first, lines)]
+        _copy_parts(refs, chunks.span(job, turn)[0], feature, place, barrier)
+    plgpu.barrier_arrive(barrier)
 
 
 def _copy_parts(refs: Refs, row: Scalar, feature: Scalar, place: Ref, barrier: Ref) -> None:
@@ -145,22 +153,17 @@ def _copy_parts(refs: Refs, row: Scalar, feature: Scalar, place: Ref, barrier: R
         plgpu.copy_gmem_to_smem(window, place.reshape(shape), barrier)
 
 
-def _read_hidden(product: Product, refs: Refs, stage: Scalar, slab: int) -> list[Array]:
-    chunk, first = product.tiles.chunk, slab_index(refs, product.tiles, slab) * SLAB
-
-    def one_part(part: int) -> Array:
-        place = refs.a_smem.at[stage, pl.ds(first + part * chunk, chunk)].transpose((1, 0))
-        return plgpu.load(place, layout=plgpu.Layout.WGMMA).astype(jnp.float32)
-
-    return [one_part(part) for part in range(refs.hidden_gmem.shape[0])]
+def _read(chunks: Chunks, refs: Refs, slot: Scalar, piece: int) -> Float[Array, "64 chunk"]:
+    window = chunks.staging.window(refs, slot, piece).transpose((1, 0))
+    return plgpu.load(window, layout=plgpu.Layout.WGMMA).astype(jnp.float32)
 
 
-def _store_shares(product: Product, refs: Refs, job: Job) -> None:
-    partial_sum = job.column * product.tiles.consumers + refs.consumer
+def _store_shares(chunks: Chunks, refs: Refs, job: Job, turn: Scalar, slot: Scalar) -> None:
+    partial_sum = job.column * chunks.product.tiles.consumers + refs.consumer
+    first, count = chunks.span(job, turn)
 
     def one_row(row: Scalar) -> None:
-        by_warp = (refs.shares_smem[refs.consumer, warp, row] for warp in range(lanes.WARPS))
-        refs.shares_gmem[partial_sum, job.first_row + row] = _total(by_warp)
+        by_warp = (refs.shares_smem[slot, refs.consumer, warp, row] for warp in range(lanes.WARPS))
+        refs.shares_gmem[partial_sum, first + row] = _total(by_warp)
 
-    lanes.for_each(job.rows, product.tiles.height, one_row)
-    lanes.sync_warpgroup()
+    lanes.for_each(count, chunks.staging.height, one_row)

@@ -7,8 +7,10 @@ clock speed. Drawing tickets from one counter starts the jobs in order, and even
 """
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import jax.numpy as jnp
+from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
@@ -16,8 +18,18 @@ from moe_jax.backends.mosaic import lanes
 from moe_jax.backends.mosaic.lanes import Ref, Scalar, rem
 from moe_jax.compat import interpreting
 
-# Given the number of the block's last job, how many it has done before, and how many there are.
-NextJob = Callable[[Scalar, Scalar, Scalar], Scalar]
+
+class Job(NamedTuple):
+    """One output tile: `rows` sorted rows from `first_row`, all of one expert."""
+
+    expert: Scalar
+    first_row: Scalar
+    rows: Scalar
+    column: Scalar  # Which of the tiles that share those rows.
+
+
+# Given the number of the block's last job or -1, how many there are, and a word of shared memory.
+NextJob = Callable[[Scalar, Scalar, Ref], Scalar]
 
 # Every job draws one ticket, so a counter that wraps round at their number ends at zero again.
 _DRAW = """{
@@ -28,21 +40,25 @@ _DRAW = """{
 }"""
 
 
-def job_queue(blocks: int, tickets_smem: Ref | None) -> NextJob:
-    """Block b starts with job b. With room for two tickets, it draws the rest from a counter."""
-    if tickets_smem is None or interpreting():
-        return lambda number, turn, count: number + blocks
+def job_queue(blocks: int, is_shared: bool) -> NextJob:
+    """Block b starts with job b. If they are shared, it draws the rest from a counter."""
+    if not is_shared or interpreting():
+        return lambda last, *_: jnp.where(last < 0, lax.axis_index("block"), last + blocks)
     counter = pl.get_global(plgpu.SemaphoreType.REGULAR((1,)))
 
-    def draw(_: Scalar, turn: Scalar, count: Scalar) -> Scalar:
-        lane, place = rem(lanes.thread_index(), lanes.WARPGROUP), rem(turn, 2)
+    def draw(count: Scalar, ticket_smem: Ref) -> Scalar:
+        lane = rem(lanes.thread_index(), lanes.WARPGROUP)
         (ticket,) = lanes.ptx(_DRAW, lane, count - 1, address_of=counter, results=1, writes=True)
 
         @pl.when(lane == 0)
         def _tell_the_others() -> None:
-            tickets_smem[place] = ticket
+            ticket_smem[0] = ticket
 
         lanes.sync_warpgroup()
-        return jnp.int32(blocks) + tickets_smem[place]
+        return jnp.int32(blocks) + ticket_smem[0]
 
-    return draw
+    def next_job(last: Scalar, count: Scalar, ticket_smem: Ref) -> Scalar:
+        first = lax.axis_index("block")
+        return lax.cond(last < 0, lambda: first, lambda: draw(count, ticket_smem))
+
+    return next_job

@@ -147,6 +147,14 @@ def sync_warpgroup() -> None:
         plgpu.inline_mgpu()(lambda _: mgpu.warpgroup_barrier())()
 
 
+def fence_proxies() -> None:
+    """Order this lane's ordinary accesses to shared memory with those of TMA and wgmma."""
+    if interpreting():
+        plgpu.commit_smem()
+    else:
+        ptx("fence.proxy.async.shared::cta;")
+
+
 def div(a: Scalar, b: Scalar | int) -> Scalar:
     """`a // b` where neither is negative, without the instructions that round down."""
     return lax.div(a, jnp.int32(b))

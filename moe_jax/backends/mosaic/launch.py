@@ -8,7 +8,9 @@ import jax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array
 
-from moe_jax.compat import interpreting, scratch_ref
+from moe_jax.compat import interpreting
+
+Refs = SimpleNamespace  # A kernel's refs by name: `*_gmem` for arrays and `*_smem` for scratch.
 
 _COMPILER_PARAMS = plgpu.CompilerParams(
     approx_math=True,
@@ -20,7 +22,7 @@ _COMPILER_PARAMS = plgpu.CompilerParams(
 
 def launch(
     name: str,
-    kernel: Callable[[SimpleNamespace], None],
+    kernel: Callable[[Refs], None],
     blocks: int,
     warpgroups: int,
     inputs: Mapping[str, Array | None],
@@ -38,9 +40,8 @@ def launch(
             # The launch overlaps the kernel before, whose results are ready after the wait.
             plgpu.griddepcontrol_wait()
             plgpu.griddepcontrol_launch_dependents()
-        smem = {key: scratch_ref(scratch[key], ref) for key, ref in scratch_refs.items()}
         with jax.enable_x64(False):  # Indices are 32 bits wide, whatever the caller has set.
-            kernel(SimpleNamespace(**gmem, **smem))
+            kernel(Refs(**gmem, **scratch_refs))
 
     results = plgpu.kernel(
         body,

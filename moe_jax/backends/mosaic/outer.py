@@ -10,7 +10,7 @@ Here the rows past a group's end do enter the sums, and zero times NaN is NaN. S
 partial step copies both operands row by row and fills both with zeros.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -19,20 +19,18 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float, Int
 
-from moe_jax.backends.mosaic import gather
-from moe_jax.backends.mosaic.lanes import Ref, Scalar, ceil_div, div, rem
-from moe_jax.backends.mosaic.pipeline import (
-    Job,
-    Memory,
-    Program,
-    Refs,
-    multiply,
-    run_pipeline,
-    slab_index,
-)
-from moe_jax.backends.mosaic.smem import SLAB, Buffer, by_rows, lines
-from moe_jax.backends.mosaic.staging import stage, staged_chunk
+from moe_jax.backends.mosaic import gather, ring, wgmma
+from moe_jax.backends.mosaic.jobs import Job
+from moe_jax.backends.mosaic.lanes import Scalar, ceil_div, div, fence_proxies, rem
+from moe_jax.backends.mosaic.launch import Refs
+from moe_jax.backends.mosaic.pipeline import Memory, Program, run_pipeline
+from moe_jax.backends.mosaic.schedule import in_bands
+from moe_jax.backends.mosaic.smem import SLAB, Lines
+from moe_jax.backends.mosaic.staging import Staging, lent_stage
 from moe_jax.backends.mosaic.tiles import Tiles
+from moe_jax.backends.mosaic.wgmma import Operand, Sums
+
+Corner = tuple[Scalar, Scalar]  # A tile's first place along N and along H.
 
 _BAND = 8  # Jobs that run together take this many tiles along N and many along H, to hit L2.
 
@@ -53,42 +51,60 @@ def outer(
     def locate(refs: Refs, number: Scalar) -> Job:
         expert = div(number, per_expert)
         start, end = refs.bounds_gmem[expert], refs.bounds_gmem[expert + 1]
-        return Job(expert, start, end - start, _in_bands(rem(number, per_expert), grid))
+        down, across = in_bands(rem(number, per_expert), *grid, _BAND)
+        return Job(expert, start, end - start, down * grid[1] + across)
 
-    def corner(job: Job) -> tuple[Scalar, Scalar]:
+    def corner(job: Job) -> Corner:
         return div(job.column, grid[1]) * tiles.features, rem(job.column, grid[1]) * tiles.height
+
+    staging = Staging(tiles.height // SLAB, SLAB)  # A slab in each turn, in squares.
+
+    def compute(refs: Refs, job: Job, _: Scalar, slot: Scalar) -> None:
+        for slab, total in enumerate(_sum(refs, tiles, job, corner(job), slot)):
+            with lent_stage(refs, slot, _steps(job) + slab) as lent:
+                squares = [total[:, i : i + SLAB] for i in range(0, tiles.height, SLAB)]
+                staging.write(refs, lent, squares, transpose=transpose)
+
+    def send(refs: Refs, job: Job, slab: Scalar, slot: Scalar) -> None:
+        top, left = corner(job)
+        for piece in range(staging.pieces):
+            window = pl.ds(top + _offset(refs, tiles, slab), SLAB), pl.ds(left + piece * SLAB, SLAB)
+            target = refs.out_gmem.at[(job.expert, *(window[::-1] if transpose else window))]
+            staging.send(refs, slot, piece, target)
 
     program = Program(
         job_count=lambda refs: jnp.int32(experts * per_expert),
         locate=locate,
-        load=lambda refs, job, slot: _load(refs, tiles, job, corner(job), slot),
-        compute=lambda refs, job, _, slot: _compute(refs, tiles, job, corner(job), slot, transpose),
+        steps=_steps,
+        turns=lambda job: tiles.slabs,
+        load=lambda refs, job, _, slot: _load(refs, tiles, job, corner(job), slot),
+        compute=compute,
+        send=send,
     )
     shape = (experts, *(sides[::-1] if transpose else sides))
     memory = Memory(
         inputs={"rows": rows, "source": source, "row_slots": row_slots, "bounds": bounds},
         outputs={"out": jax.ShapeDtypeStruct(shape, rows.dtype)},
-        stage={
-            "a_smem": lines(tiles.features, rows.dtype),
-            "b_smem": Buffer((SLAB, tiles.height), rows.dtype, swizzled=True),
-        },
+        lines=Lines(tiles.features + tiles.height, rows.dtype, rows.dtype),
+        stage={},
         arrivals=1 + tiles.features // SLAB,
-        staged=staged_chunk(tiles, tiles.slabs, rows.dtype),
+        notes=0,
         scratch={},
     )
     return run_pipeline("outer", program, memory, tiles, experts * per_expert)["out"]
 
 
-def _in_bands(number: Scalar, grid: tuple[int, int]) -> Scalar:
-    """The row-major index of the tile that comes `number`-th."""
-    top = div(number, _BAND * grid[1]) * _BAND
-    within, band = number - top * grid[1], jnp.minimum(_BAND, grid[0] - top)
-    return (top + rem(within, band)) * grid[1] + div(within, band)
+def _steps(job: Job) -> Scalar:
+    return ceil_div(job.rows, SLAB)
 
 
-def _load(
-    refs: Refs, tiles: Tiles, job: Job, corner: tuple[Scalar, Scalar], slot: Scalar
-) -> Scalar:
+def _offset(refs: Refs, tiles: Tiles, slab: Scalar | int) -> Scalar:
+    """Where in the tile this consumer's `slab`-th slab begins."""
+    return (slab * tiles.consumers + refs.consumer) * SLAB
+
+
+def _load(refs: Refs, tiles: Tiles, job: Job, corner: Corner, slot: Scalar) -> None:
+    """A stage holds 64 lines for each slab of the rows, and then for each slab of the source."""
     row_of = gather.source_row(refs.row_slots_gmem, refs.source_gmem)
 
     def one_step(step: Scalar, slot: Scalar) -> Scalar:
@@ -101,42 +117,51 @@ def _load(
         def _whole() -> None:
             for offset in offsets:
                 window = refs.rows_gmem.at[pl.ds(first, SLAB), pl.ds(corner[0] + offset, SLAB)]
-                place = by_rows(refs.a_smem).at[slot, pl.ds(offset, SLAB)]
+                place = refs.lines_smem.at[slot, pl.ds(offset, SLAB)]
                 plgpu.copy_gmem_to_smem(window, place, barrier)
 
         @pl.when(left < SLAB)
         def _partial() -> None:
             own = gather.find_rows(lambda row: row, first, left, SLAB)
             for offset in offsets:
-                gather.copy_rows(refs.rows_gmem, own, corner[0] + offset, refs.a_smem, slot, offset)
+                gather.copy_rows(
+                    refs.rows_gmem, own, corner[0] + offset, refs.lines_smem, slot, offset, pad=True
+                )
                 plgpu.barrier_arrive(barrier)  # In place of TMA's arrival.
 
-        gather.copy_rows(refs.source_gmem, sources, corner[1], refs.b_smem, slot)
+        for offset in range(0, tiles.height, SLAB):
+            column, top = corner[1] + offset, tiles.features + offset
+            gather.copy_rows(
+                refs.source_gmem, sources, column, refs.lines_smem, slot, top, pad=True
+            )
         gather.arrive_when_copied(refs.ring.full, slot)
         return refs.ring.next(slot)
 
-    return lax.fori_loop(0, ceil_div(job.rows, SLAB), one_step, slot)
+    lax.fori_loop(0, _steps(job), one_step, slot)
 
 
-def _compute(
-    refs: Refs, tiles: Tiles, job: Job, corner: tuple[Scalar, Scalar], slot: Scalar, transpose: bool
-) -> Scalar:
-    def issue(sums: Sequence[Ref], slot: Scalar, release: Callable[[], None]) -> None:
-        gather.show_to_tensor_cores()
-        for slab, total in enumerate(sums):
-            rows = refs.a_smem.at[slot, pl.ds(slab_index(refs, tiles, slab) * SLAB, SLAB)]
-            plgpu.wgmma(total, rows.transpose((1, 0)), refs.b_smem.at[slot])
-        plgpu.wgmma_wait(len(sums))
-        release()
+def _sum(refs: Refs, tiles: Tiles, job: Job, corner: Corner, slot: Scalar) -> list[Sums]:
+    offsets = [_offset(refs, tiles, slab) for slab in range(tiles.slabs)]
+    columns = jnp.minimum(tiles.height, refs.source_gmem.shape[1] - corner[1])
+    widths = range(SLAB, tiles.height + 1, SLAB)
+    inside = [corner[0] + offset < refs.rows_gmem.shape[1] for offset in offsets]
+    extents = [wgmma.covering(jnp.where(flag, columns, 0), widths) for flag in inside]
 
-    accumulators = [plgpu.ACC((SLAB, tiles.height), jnp.float32)] * tiles.slabs
-    sums, slot = multiply(refs, ceil_div(job.rows, SLAB), slot, issue, accumulators)
-    for turn, offset in enumerate(range(0, tiles.height, SLAB)):
-        values = [total[:, offset : offset + SLAB] for total in sums]
-        for slab, buffer in enumerate(stage(refs, turn, values, transpose=transpose)):
-            feature = corner[0] + slab_index(refs, tiles, slab) * SLAB
-            window = pl.ds(feature, SLAB), pl.ds(corner[1] + offset, SLAB)
-            target = refs.out_gmem.at[(job.expert, *(window[::-1] if transpose else window))]
-            plgpu.copy_smem_to_gmem(buffer, target, commit_group=False)
-        plgpu.commit_smem_to_gmem_group()
-    return slot
+    def issue(
+        sums: list[Sums], step: Scalar, slot: Scalar, release: Callable[[], None]
+    ) -> list[Sums]:
+        fence_proxies()
+        source = Operand(refs.lines_smem, slot, tiles.features, transposed=True)
+        for slab, offset in enumerate(offsets):
+            rows = source._replace(first=offset)
+            sums[slab] = wgmma.start(sums[slab], rows, source, step, extents[slab])
+            if slab == 0:
+                wgmma.wait(1)
+                release()
+        return sums
+
+    def start(make: Callable[..., Sums]) -> Callable[[], list[Sums]]:
+        return lambda: [make(tiles.height, jnp.float32) for _ in offsets]
+
+    sums = lax.cond(job.rows > 0, start(wgmma.blank), start(wgmma.zeros))
+    return ring.multiply(refs.ring, _steps(job), slot, issue, sums)

@@ -1,13 +1,13 @@
 """Products with weight-only formats: int8, int4 and MXFP4 weights, and 16-bit rows.
 
 A stage holds the packed words, and the scales and zero points of the columns that it covers.
-A consumer turns one slab into floats in its registers while the other consumer's wgmma runs, so
+A consumer turns one slab into floats in its registers while the wgmma of the one before runs, so
 the weights never exist unpacked in any memory.
 """
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import jax.numpy as jnp
 from jax import lax
@@ -15,20 +15,22 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
+from moe_jax.backends.mosaic import wgmma
+from moe_jax.backends.mosaic.jobs import Job
 from moe_jax.backends.mosaic.lanes import Ref, Scalar, div
-from moe_jax.backends.mosaic.pipeline import Job, Refs
+from moe_jax.backends.mosaic.launch import Refs
 from moe_jax.backends.mosaic.product import (
-    BY_FEATURE,
-    Fill,
     Loads,
     Product,
     SumsOf,
+    load_along,
     pad_last_axis,
     spread,
 )
-from moe_jax.backends.mosaic.smem import SLAB, Buffer, lines
+from moe_jax.backends.mosaic.ring import Fill
+from moe_jax.backends.mosaic.smem import SLAB, Buffer
 from moe_jax.backends.mosaic.unpack import recipe, unpack_slab
-from moe_jax.compat import interpreting
+from moe_jax.backends.mosaic.wgmma import Sums
 from moe_jax.quant.packing import TILE
 
 _TILE_ROWS = TILE[0]
@@ -57,7 +59,7 @@ class PackedProduct(Product):
 
     @property
     def shortest(self) -> int:
-        return 16 if self.tiles.height <= 64 else 32
+        return 32
 
     @property
     def group_size(self) -> int:
@@ -77,11 +79,9 @@ class PackedProduct(Product):
                 groups = self.lines_per_step * SLAB // self.group_size
                 inputs[name] = pad_last_axis(grid, _TMA_ALIGNMENT // grid.dtype.itemsize)
                 stage[f"{name}_smem"] = Buffer((self.parts, groups, self.width), grid.dtype)
-        # The interpreter's wgmma cannot read registers.
-        spare = lines(SLAB, self.dtype).repeated(self.tiles.consumers)
-        return Loads(inputs, stage, len(stage), {"slab_smem": spare} if interpreting() else {})
+        return Loads(inputs, 0, stage, len(stage), {})
 
-    def start_job(self, refs: Refs, job: Job) -> Fill:
+    def start_job(self, refs: Refs, job: Job, box: Scalar) -> Fill:
         first, count = job.column * self.width, self.lines_per_step
         down = pl.ds(div(first, _TILE_ROWS), self.width // _TILE_ROWS)
         grids = [(refs.steps_gmem, refs.steps_smem)]
@@ -100,38 +100,39 @@ class PackedProduct(Product):
 
         return fill
 
-    def multiply(self, refs: Refs, job: Job, box: Scalar, slot: Scalar) -> tuple[SumsOf, Scalar]:
-        def issue(sums: Sequence[Ref], slot: Scalar, release: Callable[[], None]) -> None:
+    def multiply(self, refs: Refs, job: Job, box: Scalar, slot: Scalar) -> SumsOf:
+        extents = self.extents(refs, job)
+
+        def issue(
+            sums: list[Sums], step: Scalar, slot: Scalar, release: Callable[[], None]
+        ) -> list[Sums]:
             self.await_gather()
-            for line, slab in itertools.product(range(self.lines_per_step), range(len(sums))):
-                weights = self._weights(refs, slot, line, slab)
-                if interpreting():
-                    refs.slab_smem[refs.consumer] = weights
-                    weights = refs.slab_smem.at[refs.consumer]
-                plgpu.wgmma(
-                    sums[slab], weights, self.rows_operand(refs, slot, sums[0].shape[1], line)
-                )
-                plgpu.wgmma_wait(0)  # With two slabs in flight, ptxas runs out of registers.
+            for line, slab in itertools.product(range(self.lines_per_step), range(self.slabs)):
+                a, b = self._weights(refs, slot, line, slab), self.rows_operand(refs, slot, line)
+                a = lax.optimization_barrier(a)
+                wgmma.wait()  # With two slabs in flight, ptxas runs out of registers.
                 if line == slab == 0:
                     release()
+                sums[slab] = wgmma.start(sums[slab], a, b, step + line, extents[slab])
+            return sums
 
-        sums_of, slot = self.accumulate(refs, job, slot, issue, jnp.float32)
+        sums_of = self.accumulate(refs, job, slot, issue)
         if self.matrices.scheme != "mxfp4" or self.dtype != jnp.bfloat16:
-            return sums_of, slot
+            return sums_of
         rest = recipe("mxfp4", self.dtype).gain / _SCALE_GAIN
-        return lambda turn: [total * rest for total in sums_of(turn)], slot
+        return lambda rows: [total * rest for total in sums_of(rows)]
 
     def _weights(self, refs: Refs, slot: Scalar, line: int, slab: int) -> Float[Array, "64 64"]:
         part, offset, scheme = self.part(slab), self.offset(refs, slab), self.matrices.scheme
         rule, columns = recipe(scheme, self.dtype), min(self.group_size, SLAB)
-        down = pl.ds(div(offset, _TILE_ROWS), SLAB // _TILE_ROWS)
+        down = pl.ds(div(jnp.int32(offset), _TILE_ROWS), SLAB // _TILE_ROWS)
         values = unpack_slab(refs.words_smem.at[slot, part, line, down], scheme, self.dtype)
 
         def one_group(start: int) -> Array:
             def read(grid_smem: Ref) -> Array:
                 group = (line * SLAB + start) // self.group_size
                 window = grid_smem.at[slot, part, group, pl.ds(offset, SLAB)]
-                return plgpu.load(window, layout=BY_FEATURE, optimized=False)
+                return load_along(window, 0)
 
             def across(vector: Array) -> Array:
                 return spread(vector.astype(self.dtype), (SLAB, columns), 0)

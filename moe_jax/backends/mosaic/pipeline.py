@@ -1,13 +1,19 @@
 """The persistent, warp-specialised pipeline that every matrix kernel runs.
 
-One block stays on each multiprocessor and takes one job after another. Its last warpgroup, the
-producer, works out where each job lies, posts that in a mailbox, and feeds a ring of stages.
-The others, the consumers, multiply the stages and finish the job while the producer is already
-loading the next.
+One block stays on each multiprocessor and takes one job after another. Its warpgroups have three
+roles, and share a ring of stages:
+
+    producer     fills a stage with the operands of each step
+    consumers    multiply the stages, and then write the results into further ones
+    clerk        sends those to global memory, and posts the coming jobs in mailboxes
+
+A job takes `steps` stages for its operands and then `turns` for its results. So all of shared
+memory serves the loads while a job runs, and consumers never wait for a store. Finding a job takes
+several dependent loads, and the ring would run dry if the producer had to wait for them.
 """
 
-from collections.abc import Callable, Sequence
-from types import SimpleNamespace
+import functools
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -17,90 +23,68 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array
 
-from moe_jax.backends.mosaic.jobs import NextJob, job_queue
-from moe_jax.backends.mosaic.lanes import Ref, Scalar, rem
-from moe_jax.backends.mosaic.launch import launch
-from moe_jax.backends.mosaic.smem import Buffer
+from moe_jax.backends.mosaic.jobs import Job, NextJob, job_queue
+from moe_jax.backends.mosaic.lanes import Scalar
+from moe_jax.backends.mosaic.launch import Refs, launch
+from moe_jax.backends.mosaic.ring import Ring, barriers, feed
+from moe_jax.backends.mosaic.smem import LINE, Buffer, Lines, three_views
 from moe_jax.backends.mosaic.tiles import Tiles
 
-MAILBOXES = 3
+NOTES = len(Job._fields) + 1  # A mailbox begins with the job, and room for a ticket.
 
 _KIB = 1024
-_SHARED_BYTES = (
-    228 * _KIB
-)  # Of a multiprocessor. The system and the barriers take 2 for each block.
+_SHARED_BYTES = 228 * _KIB  # Of a multiprocessor.
+_RESERVED_BYTES = 2 * _KIB  # Of each block, for the system and the barriers.
 _MOST_STAGES = 12
 _NO_MORE = -1  # In place of a job.
-
-Refs = SimpleNamespace  # A kernel's refs by name: `*_gmem` for arrays and `*_smem` for scratch.
-
-
-class Job(NamedTuple):
-    """One output tile: `rows` sorted rows from `first_row`, all of one expert."""
-
-    expert: Scalar
-    first_row: Scalar
-    rows: Scalar
-    column: Scalar  # Which of the tiles that share those rows.
-
-
-class Ring(NamedTuple):
-    """Slots that the producer fills in turn and every consumer then empties."""
-
-    full: Ref
-    empty: Ref
-
-    @property
-    def size(self) -> int:
-        return self.full.shape[0]
-
-    def next(self, slot: Scalar) -> Scalar:
-        return jnp.where(slot == self.size - 1, 0, slot + 1)
-
-    def await_empty(self, slot: Scalar) -> None:
-        plgpu.barrier_wait(self.empty.at[slot])
-
-    def await_full(self, slot: Scalar) -> None:
-        plgpu.barrier_wait(self.full.at[slot])
-
-    def release(self, slot: Scalar) -> None:
-        plgpu.barrier_arrive(self.empty.at[slot])
+# The registers of a thread in each role. Together they are all that a multiprocessor has.
+_PRODUCER, _CONSUMER, _CLERK = 40, 224, 24
 
 
 class Program(NamedTuple):
-    """What sets one kernel apart. `load` and `compute` take a ring slot and give the next.
+    """What sets one kernel apart. `slot` is the place in the ring at which that work begins.
 
     Attributes:
         job_count: the number of jobs.
         locate: finds the job with a given number.
-        load: the producer's work on a job.
-        compute: a consumer's work on a job, given the job's mailbox too.
-        annotate: the producer's chance to put more with the job in its mailbox.
+        steps, turns: how many stages a job's operands and its results take.
+        load(refs, job, box, slot): the producer's work on all the steps. `box` is the mailbox.
+        compute(refs, job, box, slot): a consumer's work.
+        send(refs, job, turn, slot): starts the stores of what `refs.consumer` wrote in a turn.
+        annotate(refs, job, box): the clerk's chance to put more with the job in its mailbox.
+        prepare(refs, job, turn, slot): fills a turn's stage, if the consumers need it filled.
     """
 
     job_count: Callable[[Refs], Scalar]
     locate: Callable[[Refs, Scalar], Job]
-    load: Callable[[Refs, Job, Scalar], Scalar]
-    compute: Callable[[Refs, Job, Scalar, Scalar], Scalar]
+    steps: Callable[[Job], Scalar | int]
+    turns: Callable[[Job], Scalar | int]
+    load: Callable[[Refs, Job, Scalar, Scalar], None]
+    compute: Callable[[Refs, Job, Scalar, Scalar], None]
+    send: Callable[[Refs, Job, Scalar, Scalar], None]
     annotate: Callable[[Refs, Job, Scalar], None] = lambda refs, job, box: None
+    prepare: Callable[[Refs, Job, Scalar, Scalar], None] | None = None
 
 
 class Memory(NamedTuple):
     """A kernel's arrays and shared memory, by the names they have in its refs.
 
     Attributes:
-        stage: the buffers of one stage of the ring. There are as many stages as fit.
+        lines: the bulk of a stage. Operands are loaded into `lines_smem`. Results are written to
+            `results_smem` and sent from `leaving_smem`, which are the same bytes.
+        stage: the other buffers of a stage. There are as many stages as fit.
         arrivals: how often the producer arrives on a stage's barrier to fill it.
-        staged: one consumer's buffer for a chunk on its way out, which becomes `out_smem`.
-        scratch: any other buffers and barriers.
+        notes: how many more words each mailbox has, from `NOTES` on in `mail_smem`.
+        scratch: any other buffers.
     """
 
     inputs: dict[str, Array | None]
-    outputs: dict[str, jax.ShapeDtypeStruct | None]
+    outputs: Mapping[str, jax.ShapeDtypeStruct | None]
+    lines: Lines
     stage: dict[str, Buffer]
     arrivals: int
-    staged: Buffer
-    scratch: dict[str, Any]
+    notes: int
+    scratch: dict[str, Buffer]
 
 
 def run_pipeline(
@@ -111,153 +95,146 @@ def run_pipeline(
     is_shared = tiles.shares_jobs and most_jobs > 2 * blocks
 
     def kernel(refs: Refs) -> None:
+        refs.lines_smem, refs.leaving_smem, refs.results_smem = three_views(refs.lines)
         refs.ring, refs.mail = Ring(*refs.ring), Ring(*refs.mail)
-        refs.consumer = lax.axis_index("warpgroup")
-        next_job = job_queue(blocks, refs.jobs_smem.at[MAILBOXES] if is_shared else None)
+        refs.consumer = role = lax.axis_index("warpgroup")
 
-        @pl.when(refs.consumer == tiles.consumers)
+        @pl.when(role == tiles.consumers)
         def _producer() -> None:
-            _share_registers(tiles, 40, "decrease")
-            _produce(refs, program, next_job)
+            _share_registers(tiles, _PRODUCER)
+            _follow(refs, program, functools.partial(_produce, refs, program, memory.arrivals))
+            _await_all(refs.ring)
 
-        @pl.when(refs.consumer < tiles.consumers)
+        @pl.when(role > tiles.consumers)
+        def _clerk() -> None:
+            _share_registers(tiles, _CLERK)
+            post = functools.partial(_post, refs, program, job_queue(blocks, is_shared))
+            _follow(refs, program, functools.partial(_send, refs, program, tiles), post)
+            _await_all(refs.mail)
+            plgpu.wait_smem_to_gmem(0)
+
+        @pl.when(role < tiles.consumers)
         def _consumer() -> None:
-            _share_registers(tiles, 232, "increase")
-            _consume(refs, program)
+            _share_registers(tiles, _CONSUMER)
+            pl.loop(0, refs.ring.size)(refs.ring.release)  # All slots start empty.
+            _follow(refs, program, functools.partial(program.compute, refs))
 
     scratch = _lay_out(memory, tiles)
-    return launch(name, kernel, blocks, tiles.consumers + 1, memory.inputs, memory.outputs, scratch)
-
-
-def feed(
-    refs: Refs, steps: Scalar | int, slot: Scalar, fill: Callable[[Scalar, Scalar], None]
-) -> Scalar:
-    """Call `fill(step, slot)` for `steps` stages, each as soon as it is free."""
-
-    def one_step(step: Scalar, slot: Scalar) -> Scalar:
-        refs.ring.await_empty(slot)
-        fill(step, slot)
-        return refs.ring.next(slot)
-
-    return lax.fori_loop(0, steps, one_step, slot)
-
-
-def slab_index(refs: Refs, tiles: Tiles, slab: int) -> Scalar:
-    """Where among a tile's slabs this consumer's `slab`-th lies."""
-    return slab * tiles.consumers + refs.consumer
-
-
-def multiply(
-    refs: Refs,
-    steps: Scalar | int,
-    slot: Scalar,
-    issue: Callable[[Sequence[Ref], Scalar, Callable[[], None]], None],
-    accumulators: Sequence[Any],
-) -> tuple[list[Array], Scalar]:
-    """Sum the products of `steps` stages. Gives each accumulator's sum, and the next slot.
-
-    `issue(sums, slot, release)` starts a stage's wgmmas, and calls `release` once it has waited
-    for those of the stage before.
-    """
-    ring = refs.ring
-
-    def release(slot: Scalar) -> None:  # A test of the step would make LLVM peel the first.
-        plgpu.barrier_arrive(ring.empty.at[slot], predicate=slot >= 0)
-
-    def accumulate(*sums: Ref) -> tuple[list[Array], Scalar]:
-        def one_step(_: Scalar, slots: tuple[Scalar, Scalar]) -> tuple[Scalar, Scalar]:
-            before, slot = slots
-            ring.await_full(slot)
-            issue(sums, slot, lambda: release(before))
-            return slot, ring.next(slot)
-
-        last, after = lax.fori_loop(0, steps, one_step, (jnp.int32(-1), slot))
-        results = [total[...] for total in sums]
-        release(last)
-        return results, after
-
-    return pl.run_scoped(accumulate, *accumulators)
+    return launch(name, kernel, blocks, tiles.consumers + 2, memory.inputs, memory.outputs, scratch)
 
 
 def _lay_out(memory: Memory, tiles: Tiles) -> dict[str, Any]:
-    """Share out the memory: the ring gets as many stages as fit, and the way out the rest."""
+    """Give the ring as many stages as fit."""
+    mail = Buffer((tiles.mailboxes, NOTES + memory.notes), jnp.int32)
 
-    def ring(size: int, arrivals: int) -> list[Any]:
-        counts = (arrivals, tiles.consumers)
-        return [plgpu.Barrier(num_arrivals=count, num_barriers=size) for count in counts]
+    def buffers(stages: int) -> dict[str, Buffer]:
+        repeated = {name: buffer.repeated(stages) for name, buffer in memory.stage.items()}
+        return repeated | memory.scratch | {"mail_smem": mail}
 
-    jobs = Buffer((MAILBOXES + 1, len(Job._fields)), jnp.int32)  # The last row is for tickets.
-    scratch = memory.scratch | {"jobs_smem": jobs}
-    # Every buffer starts on a KiB, so the small ones take more than their size.
-    small = [part.nbytes for part in scratch.values() if isinstance(part, Buffer)]
-    small += [0 for buffer in memory.stage.values() if buffer.nbytes % _KIB]
-    spare = (
-        _SHARED_BYTES // tiles.residents
-        - 2 * _KIB
-        - sum(_KIB * max(1, pl.cdiv(size, _KIB)) for size in small)
-    )
-    stage_bytes = sum(buffer.nbytes for buffer in memory.stage.values())
-    chunk_bytes, chunks = tiles.consumers * memory.staged.nbytes, tiles.height // tiles.chunk
-    stages = min(
-        _MOST_STAGES, (spare - min(tiles.staged_chunks, chunks) * chunk_bytes) // stage_bytes
-    )
+    def fits(stages: int) -> bool:
+        rest = sum(pl.cdiv(it.nbytes, _KIB) * _KIB for it in buffers(stages).values())
+        needed = stages * memory.lines.height * LINE + rest + _RESERVED_BYTES
+        return needed <= _SHARED_BYTES
+
+    stages = max(filter(fits, range(_MOST_STAGES + 1)))
     assert stages >= 2, "A stage is released only once the next has arrived."
-    chunks = min(chunks, (spare - stages * stage_bytes) // chunk_bytes)
-
-    scratch |= {name: buffer.repeated(stages) for name, buffer in memory.stage.items()}
-    scratch["out_smem"] = memory.staged.repeated(tiles.consumers, chunks)
-    scratch |= {"ring": ring(stages, memory.arrivals), "mail": ring(MAILBOXES, 1)}
-    return {key: it.allocation() if isinstance(it, Buffer) else it for key, it in scratch.items()}
-
-
-def _produce(refs: Refs, program: Program, next_job: NextJob) -> None:
-    count = program.job_count(refs)
-
-    def post(job: Job, turn: Scalar) -> Scalar:
-        box = rem(turn, MAILBOXES)
-        refs.mail.await_empty(box)
-        for field, value in enumerate(job):
-            refs.jobs_smem[box, field] = value
-        return box
-
-    def one_job(state: tuple[Scalar, Scalar, Scalar]) -> tuple[Scalar, Scalar, Scalar]:
-        number, turn, slot = state
-        job = program.locate(refs, number)
-        box = post(job, turn)
-        program.annotate(refs, job, box)
-        plgpu.barrier_arrive(refs.mail.full.at[box])
-        slot = program.load(refs, job, slot)
-        return next_job(number, turn, count), turn + 1, slot
-
-    start = lax.axis_index("block"), jnp.int32(0), jnp.int32(0)
-    _, turns, _ = lax.while_loop(lambda state: state[0] < count, one_job, start)
-    last = post(Job(*[jnp.int32(_NO_MORE)] * len(Job._fields)), turns)
-    plgpu.barrier_arrive(refs.mail.full.at[last])
-    for ring in (refs.ring, refs.mail):  # No barrier may be left with a phase that nobody saw.
-        pl.loop(0, ring.size)(ring.await_empty)
+    return {
+        "lines": memory.lines.allocation(stages),
+        **{name: plgpu.SMEM(*buffer) for name, buffer in buffers(stages).items()},
+        "ring": [barriers(stages, memory.arrivals), barriers(stages, tiles.consumers)],
+        "written": barriers(stages, tiles.consumers),
+        "mail": [barriers(tiles.mailboxes, count) for count in (1, tiles.consumers + 2)],
+    }
 
 
-def _consume(refs: Refs, program: Program) -> None:
+def _follow(
+    refs: Refs,
+    program: Program,
+    work: Callable[[Job, Scalar, Scalar], None],
+    post: Callable[[Scalar, Scalar], Scalar] = lambda box, number: number,
+) -> None:
+    """Call `work(job, box, slot)` for each job in the mail, and `post` for each emptied box."""
+
     def has_job(box: Scalar) -> Scalar:
         refs.mail.await_full(box)
-        return refs.jobs_smem[box, 0] != _NO_MORE
+        return refs.mail_smem[box, Job._fields.index("column")] != _NO_MORE
 
-    def one_job(state: tuple[Scalar, Scalar, Scalar]) -> tuple[Scalar, Scalar, Scalar]:
-        _, box, slot = state
-        job = Job(*(refs.jobs_smem[box, field] for field in range(len(Job._fields))))
-        slot = program.compute(refs, job, box, slot)
+    def reopen(box: Scalar, number: Scalar) -> Scalar:
         refs.mail.release(box)
-        box = refs.mail.next(box)
-        return has_job(box), box, slot
+        return post(box, number)
 
-    for ring in (refs.ring, refs.mail):  # All slots start empty.
-        pl.loop(0, ring.size)(ring.release)
-    first = jnp.int32(0)
-    _, last, _ = lax.while_loop(lambda state: state[0], one_job, (has_job(first), first, first))
-    refs.mail.release(last)
-    plgpu.wait_smem_to_gmem(0)
+    def one_job(state: tuple[Scalar, ...]) -> tuple[Scalar, ...]:
+        _, box, slot, number = state
+        job = Job(*(refs.mail_smem[box, field] for field in range(len(Job._fields))))
+        after = refs.ring.after(slot, program.steps(job) + program.turns(job))
+        work(job, box, slot)
+        number, box = reopen(box, number), refs.mail.next(box)
+        return has_job(box), box, after, number
+
+    number, first = lax.fori_loop(0, refs.mail.size, reopen, jnp.int32(-1)), jnp.int32(0)
+    start: tuple[Scalar, ...] = has_job(first), first, first, number
+    refs.mail.release(lax.while_loop(lambda state: state[0], one_job, start)[1])
 
 
-def _share_registers(tiles: Tiles, count: int, action: Any) -> None:
-    if tiles.consumers > 1 and tiles.height > 32:  # Otherwise there are enough for everybody.
-        plgpu.set_max_registers(count, action=action)
+def _post(refs: Refs, program: Program, next_job: NextJob, box: Scalar, last: Scalar) -> Scalar:
+    """Post the job that follows the one numbered `last`, and give its number."""
+    count = program.job_count(refs)
+
+    def write(job: Job) -> None:
+        for field, value in enumerate(job):
+            refs.mail_smem[box, field] = value
+
+    def post_next() -> Scalar:
+        refs.mail.await_empty(box)
+        number = next_job(last, count, refs.mail_smem.at[box, pl.ds(NOTES - 1, 1)])
+
+        @pl.when(number < count)
+        def _job() -> None:
+            job = program.locate(refs, number)
+            write(job)
+            program.annotate(refs, job, box)
+
+        pl.when(number >= count)(lambda: write(Job(*[jnp.int32(_NO_MORE)] * len(Job._fields))))
+        plgpu.barrier_arrive(refs.mail.full.at[box])
+        return number
+
+    return lax.cond(last < count, post_next, lambda: last)
+
+
+def _produce(
+    refs: Refs, program: Program, arrivals: int, job: Job, box: Scalar, slot: Scalar
+) -> None:
+    def lend(refs: Refs, job: Job, turn: Scalar, slot: Scalar) -> None:
+        for _ in range(arrivals):
+            plgpu.barrier_arrive(refs.ring.full.at[slot])
+
+    program.load(refs, job, box, slot)
+    prepare = functools.partial(program.prepare or lend, refs, job)
+    feed(refs.ring, program.turns(job), refs.ring.after(slot, program.steps(job)), prepare)
+
+
+def _send(refs: Refs, program: Program, tiles: Tiles, job: Job, _: Scalar, slot: Scalar) -> None:
+    def one_turn(turn: Scalar, slot: Scalar) -> Scalar:
+        plgpu.barrier_wait(refs.written.at[slot])
+
+        @pl.loop(0, tiles.consumers)
+        def _for_each(consumer: Scalar) -> None:
+            program.send(Refs(**vars(refs) | {"consumer": consumer}), job, turn, slot)
+
+        plgpu.commit_smem_to_gmem_group()
+        plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+        for _ in range(tiles.consumers):  # In their place.
+            refs.ring.release(slot)
+        return refs.ring.next(slot)
+
+    lax.fori_loop(0, program.turns(job), one_turn, refs.ring.after(slot, program.steps(job)))
+
+
+def _await_all(ring: Ring) -> None:
+    """No barrier may be left with a phase that nobody saw."""
+    pl.loop(0, ring.size)(ring.await_empty)
+
+
+def _share_registers(tiles: Tiles, count: int) -> None:
+    if tiles.is_large:  # Otherwise there are enough for everybody.
+        plgpu.set_max_registers(count, action="increase" if count == _CONSUMER else "decrease")

@@ -1,48 +1,41 @@
-"""Sorted rows times their expert's matrix: what all weight formats and epilogues share.
+"""The grouped product of the experts' weights with sorted rows, one tile at a time.
 
-The weights are the wgmma's A operand and the rows its B operand, so a tile comes out as
-features by rows. That way its height can follow the group's in steps of 16 rows, where the
-other way round it would be padded to 64 or 128, and a single token wastes next to nothing.
-It is also the only way round in which packed weights can be unpacked in registers.
+    sums[f, r] = Σ matrices[e, part, f, :] · rows[r, :]        e = the expert of row r
+
+The weights are wgmma's A operand and the rows its B operand, the other way round from a dense
+layer. A has exactly 64 rows, while B may have any multiple of 8, so a tile costs only as many
+rows as it has, rounded up to 16. The results leave transposed, a chunk of rows at a time.
+
+A stage's lines hold the rows, and after them the weights.
 """
 
 import abc
 import dataclasses
-import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float, Int, Shaped
 
-from moe_jax.backends.mosaic import gather, lanes, schedule
-from moe_jax.backends.mosaic.lanes import Ref, Scalar, div
-from moe_jax.backends.mosaic.pipeline import (
-    MAILBOXES,
-    Job,
-    Memory,
-    Program,
-    Refs,
-    feed,
-    multiply,
-    run_pipeline,
-    slab_index,
-)
-from moe_jax.backends.mosaic.schedule import Schedule
-from moe_jax.backends.mosaic.smem import SLAB, Buffer, by_rows, line_width, lines
+from moe_jax.backends.mosaic import gather, lanes, ring, wgmma
+from moe_jax.backends.mosaic.jobs import Job
+from moe_jax.backends.mosaic.lanes import Ref, Scalar
+from moe_jax.backends.mosaic.launch import Refs
+from moe_jax.backends.mosaic.pipeline import NOTES
+from moe_jax.backends.mosaic.schedule import Schedule, SlotSchedule
+from moe_jax.backends.mosaic.smem import SLAB, Buffer, line_width
 from moe_jax.backends.mosaic.tiles import GRANULE, Tiles
+from moe_jax.backends.mosaic.wgmma import Sums
 
-# Given a chunk's number, the finished float32 sums [64, chunk] of each of a consumer's slabs.
-SumsOf = Callable[[int], list[Array]]
-Fill = Callable[[Scalar, Scalar], None]  # Starts the loads of a step into a slot of the ring.
+# Given some of a tile's rows, their finished float32 sums in each of a consumer's slabs.
+SumsOf = Callable[[slice], list[Array]]
 
 
 class Rows(NamedTuple):
-    """The B operand.
+    """The rows' side of a product.
 
     Attributes:
         source: the sorted rows or, given `row_slots`, what they are gathered from.
@@ -55,14 +48,19 @@ class Rows(NamedTuple):
     scales: Float[Array, "G M"] | None = None
     slot_weights: Float[Array, " n"] | None = None
 
+    @property
+    def size(self) -> int:
+        return len(self.source if self.row_slots is None else self.row_slots)
+
 
 class Loads(NamedTuple):
     """What a weight format adds to a kernel's `Memory`."""
 
     inputs: dict[str, Array | None]
+    lines: int
     stage: dict[str, Buffer]
     arrivals: int
-    scratch: dict[str, Any]
+    scratch: dict[str, Buffer]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,26 +75,32 @@ class Product(abc.ABC):
 
     rows: Rows
     matrices: Any
-    schedule: Schedule
+    schedule: Schedule | SlotSchedule
     tiles: Tiles
     dtype: jnp.dtype
+
+    granule: ClassVar[int] = GRANULE  # A group is cut into tiles at multiples of this.
+    feature_axis: ClassVar[int] = 0  # Of the sums.
 
     @abc.abstractmethod
     def loads(self) -> Loads: ...
 
     @abc.abstractmethod
-    def start_job(self, refs: Refs, job: Job) -> Fill:
+    def start_job(self, refs: Refs, job: Job, box: Scalar) -> ring.Fill:
         """The producer's preparations for loading a job's weights."""
 
     @abc.abstractmethod
-    def multiply(self, refs: Refs, job: Job, box: Scalar, slot: Scalar) -> tuple[SumsOf, Scalar]:
-        """A consumer's products. Gives their sums, and the next slot of the ring."""
+    def multiply(self, refs: Refs, job: Job, box: Scalar, slot: Scalar) -> SumsOf:
+        """A consumer's products."""
 
     def annotate(self, refs: Refs, job: Job, box: Scalar) -> None:
-        """Put what the epilogue needs of each row in the job's mailbox."""
+        """Put what the others need to know of each row in the job's mailbox."""
+        if self.rows.row_slots is not None:
+            row_of = gather.source_row(refs.row_slots_gmem, refs.source_gmem)
+            post(refs.mail_smem.at[:, NOTES:], job, box, row_of)
         if self.rows.slot_weights is not None:
-            slot_of = refs.row_slots_gmem
-            post(refs.weights_smem, job, box, lambda row: refs.slot_weights_gmem[slot_of[row]])
+            slot_of = gather.source_row(refs.row_slots_gmem, refs.slot_weights_gmem)
+            post(refs.weights_smem, job, box, lambda row: refs.slot_weights_gmem[slot_of(row)])
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -104,8 +108,11 @@ class Product(abc.ABC):
 
     @property
     def lines_per_step(self) -> int:
-        """How far along K a stage reaches, in 128-byte lines of the rows."""
-        return 1
+        return self.tiles.lines
+
+    @property
+    def row_lines(self) -> int:
+        return self.lines_per_step * self.tiles.height
 
     @property
     def shortest(self) -> int:
@@ -117,6 +124,10 @@ class Product(abc.ABC):
         return self.shape[1]
 
     @property
+    def slabs(self) -> int:
+        return self.tiles.slabs
+
+    @property
     def width(self) -> int:
         """The features of one part that a tile covers."""
         return self.tiles.features // self.parts
@@ -126,131 +137,71 @@ class Product(abc.ABC):
         return pl.cdiv(self.shape[2], self.width)
 
     def steps(self, job: Job) -> Scalar | int:
-        return pl.cdiv(self.shape[3], self.lines_per_step * line_width(self.rows.source.dtype))
+        steps = pl.cdiv(self.shape[3], self.lines_per_step * line_width(self.rows.source.dtype))
+        has_expert = (job.expert >= 0) & (job.expert < self.shape[0])
+        return jnp.where(has_expert, steps, 0) if self.schedule.has_gaps else steps
 
     def part(self, slab: int) -> int:
-        return slab * self.parts // self.tiles.slabs
+        return slab * self.parts // self.slabs
 
-    def offset(self, refs: Refs, slab: int) -> Scalar:
+    def offset(self, refs: Refs, slab: int) -> Scalar | int:
         """Where in the tile's share of its part this consumer's `slab`-th slab begins."""
-        return slab_index(refs, self.tiles, slab % (self.tiles.slabs // self.parts)) * SLAB
+        return (slab % (self.slabs // self.parts) * self.tiles.consumers + refs.consumer) * SLAB
 
     def feature(self, refs: Refs, job: Job, slab: int) -> Scalar:
         return job.column * self.width + self.offset(refs, slab)
 
-    def rows_operand(self, refs: Refs, slot: Scalar, height: int, line: int = 0) -> Ref:
-        """The first `height` rows of a stage as wgmma's B operand, [line, height]."""
-        return refs.b_smem.at[slot, pl.ds(line * self.tiles.height, height)].transpose((1, 0))
+    def source_row(self, refs: Refs, job: Job, box: Scalar, row: Scalar) -> Scalar:
+        """Where the source has the tile's `row`-th row."""
+        is_sorted = self.rows.row_slots is None
+        return job.first_row + row if is_sorted else refs.mail_smem[box, NOTES + row]
+
+    def rows_operand(self, refs: Refs, slot: Scalar, line: int) -> wgmma.Operand:
+        return wgmma.Operand(refs.lines_smem, slot, line * self.tiles.height)
 
     def await_gather(self) -> None:
         if self.rows.row_slots is not None:
-            gather.show_to_tensor_cores()
+            lanes.fence_proxies()
+
+    def extents(self, refs: Refs, job: Job) -> list[wgmma.Extent | None]:
+        """For each slab, the least height that covers the rows; none past the last feature."""
+        heights = range(min(self.shortest, self.tiles.height), self.tiles.height + 1, GRANULE)
+        if len(heights) == 1:
+            return [None] * self.slabs
+        inside = [self.feature(refs, job, slab) < self.shape[2] for slab in range(self.slabs)]
+        return [wgmma.covering(jnp.where(flag, job.rows, 0), heights) for flag in inside]
 
     def accumulate(
-        self, refs: Refs, job: Job, slot: Scalar, issue: Callable[..., None], dtype: Any
-    ) -> tuple[SumsOf, Scalar]:
-        """`pipeline.multiply` over the job's steps."""
-
-        def at_height(height: int) -> tuple[list[Array], Scalar]:
-            accumulators = [plgpu.ACC((SLAB, height), dtype)] * self.tiles.slabs
-            return multiply(refs, self.steps(job), slot, issue, accumulators)
-
-        return self.at_least_height(refs, job, at_height)
-
-    def at_least_height(
-        self, refs: Refs, job: Job, loop: Callable[[int], tuple[list[Array], Scalar]]
-    ) -> tuple[SumsOf, Scalar]:
-        """Run `loop(height)` for the least height that covers the job's rows.
-
-        A wgmma's shape is part of its instruction, so each height is compiled by itself.
-        """
-        chunk, tallest = self.tiles.chunk, self.tiles.height
-
-        def padded(height: int) -> tuple[list[Array], Scalar]:
-            sums, slot = loop(height)
-            if height < tallest:
-                rest = zeros(tallest - height, sums[0].dtype)
-                sums = [jnp.concatenate([total, rest], axis=1) for total in sums]
-            return sums, slot
-
-        shortest = min(self.shortest, tallest)
-        loops = [
-            functools.partial(padded, height) for height in range(shortest, tallest + 1, GRANULE)
-        ]
-        # Past the matrix's last feature there are only zeros to multiply.
-        rows = jnp.where(self.feature(refs, job, 0) < self.shape[2], job.rows, 0)
-        sums, slot = lax.switch(div(rows - shortest + GRANULE - 1, GRANULE), loops)
-        return lambda turn: [total[:, turn * chunk : (turn + 1) * chunk] for total in sums], slot
+        self, refs: Refs, job: Job, slot: Scalar, issue: ring.Issue[list[Sums]]
+    ) -> SumsOf:
+        """`ring.multiply` over the job's steps."""
+        start = wgmma.zeros if self.schedule.has_gaps else wgmma.blank
+        dtype = wgmma.sum_dtype(self.rows.source.dtype)
+        sums = [start(self.tiles.height, dtype) for _ in range(self.slabs)]
+        sums = ring.multiply(refs.ring, self.steps(job), slot, issue, sums)
+        return lambda rows: [total[:, rows] for total in sums]
 
     def load_by_feature(self, refs: Refs, job: Job, vectors_gmem: Ref) -> list[Float[Array, " 64"]]:
         """Each slab's share of `vectors_gmem` [E, parts, N], which `in_whole_slabs` has padded."""
+        expert, last = jnp.clip(job.expert, 0, self.shape[0] - 1), vectors_gmem.shape[2] - SLAB
 
         def one_slab(slab: int) -> Array:
-            first, last = self.feature(refs, job, slab), vectors_gmem.shape[2] - SLAB
-            window = vectors_gmem.at[
-                job.expert, self.part(slab), pl.ds(jnp.minimum(first, last), SLAB)
-            ]
-            values = plgpu.load(window, layout=BY_FEATURE, optimized=False).astype(jnp.float32)
+            first = self.feature(refs, job, slab)
+            window = vectors_gmem.at[expert, self.part(slab), pl.ds(jnp.minimum(first, last), SLAB)]
+            values = load_along(window, self.feature_axis).astype(jnp.float32)
             return values * (first <= last).astype(jnp.float32)
 
-        return [one_slab(slab) for slab in range(self.tiles.slabs)]
+        return [one_slab(slab) for slab in range(self.slabs)]
 
-
-BY_FEATURE = plgpu.Layout.WGMMA.reduce(1)
-BY_ROW = plgpu.Layout.WGMMA.reduce(0)
-
-
-def run_product(
-    name: str,
-    product: Product,
-    compute: Callable[[Refs, Job, Scalar, Scalar], Scalar],
-    *,
-    inputs: dict[str, Array | None],
-    outputs: dict[str, jax.ShapeDtypeStruct | None],
-    staged: Buffer,
-    scratch: dict[str, Any] | None = None,
-    load_more: Callable[[Refs, Job, Scalar], Scalar] = lambda refs, job, slot: slot,
-) -> dict[str, Any]:
-    """Launch a kernel whose consumers `compute`, which begins with `product.multiply`."""
-    tiles, rows, table, loads = product.tiles, product.rows, product.schedule.table, product.loads()
-    program = Program(
-        job_count=lambda refs: refs.used_gmem[0] * product.columns,
-        locate=functools.partial(schedule.locate, columns=product.columns, height=tiles.height),
-        load=lambda refs, job, slot: load_more(refs, job, _load(product, refs, job, slot)),
-        compute=compute,
-        annotate=product.annotate,
-    )
-    scratch = loads.scratch | (scratch or {})
-    if rows.slot_weights is not None:
-        scratch["weights_smem"] = mailed_values(tiles)
-    memory = Memory(
-        inputs=inputs
-        | loads.inputs
-        | rows._asdict()
-        | {"table": table, "used": product.schedule.used},
-        outputs=outputs,
-        stage=loads.stage
-        | {"b_smem": lines(product.lines_per_step * tiles.height, rows.source.dtype)},
-        arrivals=loads.arrivals + (product.lines_per_step if rows.row_slots is None else 1),
-        staged=staged,
-        scratch=scratch,
-    )
-    return run_pipeline(name, program, memory, tiles, len(table) * product.columns)
-
-
-def zeros(height: int, dtype: Any = jnp.float32) -> Float[Array, "64 height"]:
-    return plgpu.layout_cast(jnp.zeros((SLAB, height), dtype), plgpu.Layout.WGMMA)
-
-
-def for_each_chunk(tiles: Tiles, job: Job, finish: Callable[[int], None]) -> None:
-    """Call `finish(turn)` for each chunk that holds any of the job's rows."""
-    for turn in range(tiles.height // tiles.chunk):
-        pl.when(turn * tiles.chunk < job.rows)(functools.partial(finish, turn))
+    def row_values(self, values_smem: Ref, box: Scalar, rows: slice) -> Float[Array, "64 chunk"]:
+        """What was posted for some rows, repeated for every feature."""
+        values = load_along(values_smem.at[box, rows], 1)
+        return spread(values, (SLAB, len(values)), 1)
 
 
 def mailed_values(tiles: Tiles) -> Buffer:
     """Room in each mailbox for a number for each row."""
-    return Buffer((MAILBOXES, tiles.height), jnp.float32)
+    return Buffer((tiles.mailboxes, max(SLAB, tiles.height)), jnp.float32)
 
 
 def post(values_smem: Ref, job: Job, box: Scalar, value_of: Callable[[Scalar], Array]) -> None:
@@ -260,14 +211,13 @@ def post(values_smem: Ref, job: Job, box: Scalar, value_of: Callable[[Scalar], A
     lanes.for_each(job.rows, values_smem.shape[1], one_row)
 
 
-def row_values(values_smem: Ref, tiles: Tiles, box: Scalar, turn: int) -> Float[Array, "64 chunk"]:
-    """What was posted for a chunk's rows, repeated for every feature."""
-    window = values_smem.at[box, pl.ds(turn * tiles.chunk, tiles.chunk)]
-    return spread(plgpu.load(window, layout=BY_ROW, optimized=False), (SLAB, tiles.chunk), 1)
+def load_along(window: Ref, axis: int) -> Shaped[Array, " n"]:
+    """A vector, with each lane holding the entries for its own places along `axis` of the sums."""
+    return plgpu.load(window, layout=plgpu.Layout.WGMMA.reduce(1 - axis), optimized=False)
 
 
 def spread(vector: Float[Array, " n"], shape: tuple[int, ...], axis: int) -> Array:
-    """A vector along `axis` of an accumulator, repeated along the other."""
+    """A vector along `axis` of the sums, repeated along the other."""
     return plgpu.layout_cast(lax.broadcast_in_dim(vector, shape, (axis,)), plgpu.Layout.WGMMA)
 
 
@@ -278,27 +228,3 @@ def in_whole_slabs(vectors: Float[Array, "E parts N"]) -> Array:
 
 def pad_last_axis(array: Array, multiple: int) -> Array:
     return jnp.pad(array, [(0, 0)] * (array.ndim - 1) + [(0, -array.shape[-1] % multiple)])
-
-
-def _load(product: Product, refs: Refs, job: Job, slot: Scalar) -> Scalar:
-    height, count = product.tiles.height, product.lines_per_step
-    width, is_gathered = line_width(refs.source_gmem.dtype), refs.row_slots_gmem is not None
-    load_weights = product.start_job(refs, job)
-    if is_gathered:
-        row_of = gather.source_row(refs.row_slots_gmem, refs.source_gmem)
-        sources = gather.find_rows(row_of, job.first_row, job.rows, height)
-
-    def fill(step: Scalar, slot: Scalar) -> None:
-        load_weights(step, slot)
-        for line in range(count):
-            column, top = (step * count + line) * width, line * height
-            if is_gathered:
-                gather.copy_rows(refs.source_gmem, sources, column, refs.b_smem, slot, top)
-            else:  # Rows past the tile's last come along, but reach only sums that are not stored.
-                window = refs.source_gmem.at[pl.ds(job.first_row, height), pl.ds(column, width)]
-                place = by_rows(refs.b_smem).at[slot, pl.ds(top, height)]
-                plgpu.copy_gmem_to_smem(window, place, refs.ring.full.at[slot])
-        if is_gathered:
-            gather.arrive_when_copied(refs.ring.full, slot)
-
-    return feed(refs, product.steps(job), slot, fill)

@@ -16,8 +16,7 @@ from jaxtyping import Array, Float, Shaped
 
 from moe_jax.backends.mosaic import lanes
 from moe_jax.backends.mosaic.lanes import WARP, WARPGROUP, Scalar, div, ptx, ptx_value, rem
-from moe_jax.backends.mosaic.launch import launch
-from moe_jax.backends.mosaic.pipeline import Refs
+from moe_jax.backends.mosaic.launch import Refs, launch
 from moe_jax.quant.codes import SMALLEST_AMAX, limit_of
 from moe_jax.quant.schemes import BLOCK_SIDE
 

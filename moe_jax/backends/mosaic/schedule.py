@@ -5,13 +5,15 @@ tall. Group sizes are known only at run time, so the table has room for the wors
 """
 
 import dataclasses
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
+from moe_jax.backends.mosaic.jobs import Job
 from moe_jax.backends.mosaic.lanes import Scalar, ceil_div, div, rem
-from moe_jax.backends.mosaic.pipeline import Job, Refs
+from moe_jax.backends.mosaic.launch import Refs
 from moe_jax.backends.mosaic.tiles import GRANULE
 from moe_jax.plan import group_bounds, group_of, most_blocks
 
@@ -29,13 +31,64 @@ class Schedule:
         table: for each row tile, its group's expert, first tile, first row and row count.
             The expert is E for a group that is only to be filled with zeros.
         used: how many tiles there are.
-        zeroes: whether there may be such groups.
+        has_gaps: whether there may be such groups.
     """
 
     table: Int[Array, "tiles 4"]
     used: Int[Array, " 1"]
     height: int = dataclasses.field(metadata={"static": True})
-    zeroes: bool = dataclasses.field(default=False, metadata={"static": True})
+    has_gaps: bool = dataclasses.field(default=False, metadata={"static": True})
+
+    @property
+    def inputs(self) -> dict[str, Array | None]:
+        return {"table": self.table, "used": self.used}
+
+    @property
+    def most_tiles(self) -> int:
+        return len(self.table)
+
+    def tile_count(self, refs: Refs) -> Scalar:
+        return refs.used_gmem[0]
+
+    def locate(self, refs: Refs, number: Scalar, columns: int, granule: int) -> Job:
+        """The job with this number, when each row tile has `columns` jobs."""
+        entry = div(number, columns)
+        expert, first_tile, first_row, rows = (refs.table_gmem[entry, i] for i in range(FIELDS))
+        tiles = ceil_div(rows, self.height)
+        tile, column = in_bands(number - first_tile * columns, tiles, columns, _BAND)
+
+        granule = min(granule, self.height)
+        granules = ceil_div(rows, granule)
+        share, extra = div(granules, tiles), rem(granules, tiles)
+        start = (tile * share + jnp.minimum(tile, extra)) * granule
+        size = jnp.where(tile < extra, share + 1, share) * granule
+        return Job(expert, first_row + start, jnp.minimum(size, rows - start), column)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class SlotSchedule:
+    """A tile for each slot, in the slots' own order. It takes no launch to make."""
+
+    ids: Int[Array, " n"]
+
+    height: ClassVar[int] = GRANULE
+    has_gaps: ClassVar[bool] = True  # Where a slot is skipped.
+
+    @property
+    def inputs(self) -> dict[str, Array | None]:
+        return {"ids": self.ids}
+
+    @property
+    def most_tiles(self) -> int:
+        return len(self.ids)
+
+    def tile_count(self, refs: Refs) -> Scalar:
+        return jnp.int32(len(self.ids))
+
+    def locate(self, refs: Refs, number: Scalar, columns: int, granule: int) -> Job:
+        slot = div(number, columns)
+        return Job(refs.ids_gmem[slot], slot, jnp.int32(1), rem(number, columns))
 
 
 def make_schedule(
@@ -56,22 +109,8 @@ def make_schedule(
     )
 
 
-def locate(refs: Refs, number: Scalar, columns: int, height: int) -> Job:
-    """The job with this number, when each row tile has `columns` jobs."""
-    entry = div(number, columns)
-    expert, first_tile, first_row, rows = (refs.table_gmem[entry, i] for i in range(FIELDS))
-    tiles = ceil_div(rows, height)
-
-    within_group = number - first_tile * columns
-    band_start = div(within_group, _BAND * columns) * _BAND
-    within_band = within_group - band_start * columns
-    band_tiles = jnp.minimum(_BAND, tiles - band_start)
-    tile = band_start + rem(within_band, band_tiles)
-
-    granules = ceil_div(rows, GRANULE)
-    share, extra = div(granules, tiles), rem(granules, tiles)
-    start = (tile * share + jnp.minimum(tile, extra)) * GRANULE
-    size = jnp.where(tile < extra, share + 1, share) * GRANULE
-    return Job(
-        expert, first_row + start, jnp.minimum(size, rows - start), div(within_band, band_tiles)
-    )
+def in_bands(number: Scalar, down: Scalar | int, across: int, band: int) -> tuple[Scalar, Scalar]:
+    """The `number`-th place of a grid that is walked by columns, `band` rows at a time."""
+    top = div(number, band * across) * band
+    within, rows = number - top * across, jnp.minimum(band, down - top)
+    return top + rem(within, rows), div(within, rows)

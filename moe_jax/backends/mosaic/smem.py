@@ -1,4 +1,4 @@
-"""Buffers in shared memory, and the layout in which the tensor cores read them."""
+"""Buffers in shared memory, and the swizzled lines from which the tensor cores read."""
 
 import math
 from typing import Any, NamedTuple
@@ -8,16 +8,17 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
 from moe_jax.backends.mosaic.lanes import Ref, Scalar, shared_address
-from moe_jax.compat import interpreting, swizzled_scratch, without_tiling
+from moe_jax.compat import interpreting
 
 LINE = 128  # The bytes of a swizzled row.
 SLAB = 64  # The features of one wgmma, and the 16-bit elements of a line.
+
+_SWIZZLE = plgpu.SwizzleTransform(LINE)  # type: ignore[abstract]
 
 
 class Buffer(NamedTuple):
     shape: tuple[int, ...]
     dtype: DTypeLike
-    swizzled: bool = False  # As wgmma, ldmatrix and stmatrix need it to avoid bank conflicts.
 
     @property
     def nbytes(self) -> int:
@@ -26,34 +27,40 @@ class Buffer(NamedTuple):
     def repeated(self, *counts: int) -> "Buffer":
         return self._replace(shape=(*counts, *self.shape))
 
-    def allocation(self) -> Any:
-        if self.swizzled:
-            return swizzled_scratch(self.shape, self.dtype, *_transforms(self.dtype))
-        return plgpu.SMEM(self.shape, self.dtype)
+
+class Lines(NamedTuple):
+    """The `height` lines of a stage, which hold now operands and now results."""
+
+    height: int
+    operands: DTypeLike
+    results: DTypeLike
+
+    def allocation(self, stages: int) -> Any:
+        """The same bytes as operands for TMA, as results for TMA, and as results for registers.
+
+        Registers need a tiled view. Copies through that one would have to start on a multiple of
+        8 rows, and would need arrays that are whole lines wide.
+        """
+
+        def view(dtype: DTypeLike, tiled: bool) -> Any:
+            tiling = [plgpu.TilingTransform((8, line_width(dtype)))] * tiled  # type: ignore[abstract]
+            shape = (stages, self.height, line_width(dtype))
+            return plgpu.SMEM(shape, dtype, transforms=(*tiling, _SWIZZLE))
+
+        if interpreting():  # The interpreter cannot alias buffers.
+            return [view(dtype, True) for dtype in dict.fromkeys([self.operands, self.results])]
+        views = (self.operands, False), (self.results, False), (self.results, True)
+        return plgpu.RefUnion(*(view(*settings) for settings in views))
+
+
+def three_views(refs: Any) -> tuple[Ref, Ref, Ref]:
+    """The refs of a `Lines.allocation`."""
+    return (refs[0], refs[-1], refs[-1]) if interpreting() else tuple(refs)
 
 
 def line_width(dtype: DTypeLike) -> int:
     return LINE // jnp.dtype(dtype).itemsize
 
 
-def lines(count: int, dtype: DTypeLike) -> Buffer:
-    return Buffer((count, line_width(dtype)), dtype, swizzled=True)
-
-
-def address(buffer: Ref) -> Scalar:
-    """The byte at which a whole swizzled buffer starts."""
-    return shared_address(buffer, _transforms(buffer.dtype))
-
-
-def by_rows(buffer: Ref) -> Ref:
-    """A swizzled buffer that is one line wide, as TMA should see it.
-
-    Such a buffer is row-major whether tiled or not. Copies through the tiled view must start
-    on a multiple of 8 rows and need arrays that are whole lines wide; through this one, not.
-    """
-    return buffer if interpreting() else without_tiling(buffer)
-
-
-def _transforms(dtype: DTypeLike) -> tuple[Any, Any]:
-    tiling = plgpu.TilingTransform((8, line_width(dtype)))  # type: ignore[abstract]
-    return tiling, plgpu.SwizzleTransform(LINE)  # type: ignore[abstract]
+def line_address(lines_smem: Ref, slot: Scalar, line: Scalar | int) -> Scalar:
+    return shared_address(lines_smem, (_SWIZZLE,)) + (slot * lines_smem.shape[1] + line) * LINE

@@ -15,11 +15,11 @@ from jaxtyping import Array, Int
 from moe_jax.backends.base import Order
 from moe_jax.backends.mosaic import lanes
 from moe_jax.backends.mosaic.lanes import WARP, WARPGROUP, Scalar, ceil_div, ptx, ptx_value
-from moe_jax.backends.mosaic.launch import launch
-from moe_jax.backends.mosaic.pipeline import Refs
-from moe_jax.backends.mosaic.schedule import FIELDS, Schedule, make_schedule
+from moe_jax.backends.mosaic.launch import Refs, launch
+from moe_jax.backends.mosaic.schedule import FIELDS, Schedule, SlotSchedule, make_schedule
 from moe_jax.compat import interpreting
 from moe_jax.plan import group_bounds, make_plan, most_blocks
+from moe_jax.routing.record import is_routed
 
 _LOADS_IN_FLIGHT = 8
 _MOST_WARPGROUPS = 8
@@ -56,6 +56,16 @@ def sort_slots(ids: Int[Array, "T k"], num_experts: int, height: int, sms: int) 
     schedule = Schedule(arrays["table"], arrays["used"], height)
     slot_rows = arrays["slot_rows"].reshape(ids.shape)
     return Order(arrays["row_slots"], slot_rows, arrays["bounds"], schedule)
+
+
+def leave_unsorted(ids: Int[Array, "1 k"], num_experts: int) -> Order:
+    """One token's slots seldom share an expert, so each can stay in its own row.
+
+    There are no groups, and the bounds say only how many experts there are.
+    """
+    slots = jnp.arange(ids.size, dtype=jnp.int32)
+    rows = jnp.where(is_routed(ids, num_experts), slots, ids.size)
+    return Order(slots, rows, jnp.zeros(num_experts + 1, jnp.int32), SlotSchedule(ids[0]))
 
 
 def sort_slots_with_xla(ids: Int[Array, "T k"], num_experts: int, height: int) -> Order:

@@ -1,24 +1,28 @@
 """The backend protocol on our kernels. Each step prepares its operands and launches."""
 
 import dataclasses
+import math
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from moe_jax.activation import Activation
 from moe_jax.backends.base import HiddenGradient, Options, Order
-from moe_jax.backends.mosaic import forward
-from moe_jax.backends.mosaic.eight_bit import BlockScaledProduct
-from moe_jax.backends.mosaic.formats import height_for, make_product, rows_for
+from moe_jax.backends.mosaic import block_forward, forward
+from moe_jax.backends.mosaic.block_scaled import BlockScaledProduct
+from moe_jax.backends.mosaic.formats import height_for, heights_of, make_product, rows_for
 from moe_jax.backends.mosaic.hidden_gradient import hidden_gradient, tallest_tile
 from moe_jax.backends.mosaic.outer import outer
-from moe_jax.backends.mosaic.product import Rows
-from moe_jax.backends.mosaic.schedule import make_schedule
-from moe_jax.backends.mosaic.sort import sort_slots
+from moe_jax.backends.mosaic.presort import presorted_if_faster
+from moe_jax.backends.mosaic.product import Product, Rows
+from moe_jax.backends.mosaic.schedule import SlotSchedule, make_schedule
+from moe_jax.backends.mosaic.sort import leave_unsorted, sort_slots
 from moe_jax.backends.mosaic.tiles import outer_tiles
 from moe_jax.device import device_of
 from moe_jax.experts import Experts, Matrices, scheme_of
+from moe_jax.plan import take_rows
+from moe_jax.tiling import Tiling
 
 
 @jax.tree_util.register_dataclass
@@ -30,9 +34,19 @@ class _Rounded:
     dtype: jnp.dtype = dataclasses.field(metadata={"static": True})
 
 
+@dataclasses.dataclass(frozen=True)
 class MosaicSteps:
+    tiling: Tiling = dataclasses.field(default_factory=Tiling)
+
     def sort(self, ids: Int[Array, "T k"], experts: Experts) -> Order:
-        height = height_for(ids.size, experts.w2)
+        height, heights = self.tiling.rows, heights_of(experts.scheme)
+        if height not in (None, *heights):
+            raise ValueError(
+                f"The mosaic backend's tiles cannot have {height} rows here. Choose from {heights}."
+            )
+        if len(ids) == 1 and height in (None, SlotSchedule.height):
+            return leave_unsorted(ids, len(experts.w2))
+        height = height or height_for(ids.size, experts.w2)
         return sort_slots(ids, len(experts.w2), height, device_of(ids).sms)
 
     def up(
@@ -44,17 +58,18 @@ class MosaicSteps:
         input_weights: Array | None,
         keep_hidden: bool,
     ) -> tuple[Array | _Rounded, Array | None]:
-        is_routed = (order.slot_rows < order.slot_rows.size).any(1)
-        rows = rows_for(source, experts.w13, is_routed)._replace(
+        rows = rows_for(source, experts.w13, _is_routed(order).any(1))._replace(
             row_slots=order.row_slots,
             slot_weights=None if input_weights is None else input_weights.ravel(),
         )
-        product = make_product(rows, experts.w13, order.schedule, source.dtype)
+        features = self.tiling.up_features
+        if keep_hidden:  # Or XLA would keep a sorted copy for the backward pass.
+            rows = jax.lax.optimization_barrier(rows)
+        rows = presorted_if_faster(rows, order, math.prod(experts.w13.shape[1:3]))
+        product = make_product(rows, experts.w13, order.schedule, source.dtype, features, True)
         if isinstance(product, BlockScaledProduct):
-            codes = forward.up_in_blocks(product, experts.b13, activation)
-            return _Rounded(codes, source.dtype), None
-        result, hidden = forward.up(product, experts.b13, activation, keep_hidden)
-        return result.source, hidden
+            return _Rounded(block_forward.up(product, experts.b13, activation), source.dtype), None
+        return forward.up(product, experts.b13, activation, keep_hidden)
 
     def project(
         self,
@@ -64,10 +79,11 @@ class MosaicSteps:
         bias: Array | None,
         transpose: bool,
     ) -> Array:
-        is_used = _inside(order.bounds, len(order.row_slots))
+        is_used = take_rows(_is_routed(order).ravel(), order.row_slots)
         operand = rows.rows if isinstance(rows, _Rounded) else rows_for(rows, matrices, is_used)
-        product = make_product(operand, _oriented(matrices, transpose), order.schedule, rows.dtype)
-        return forward.project(product, None if bias is None else bias[:, None])
+        matrices, features = _oriented(matrices, transpose), self.tiling.down_features
+        product = make_product(operand, matrices, order.schedule, rows.dtype, features)
+        return _project(product, None if bias is None else bias[:, None])
 
     def hidden_gradient(
         self,
@@ -83,11 +99,17 @@ class MosaicSteps:
         if schedule.height > tallest:
             schedule = make_schedule(order.bounds, len(order.row_slots), tallest)
         rows = Rows(source, order.row_slots, slot_weights=weights.ravel())
+        rows = presorted_if_faster(rows, order, w2.shape[2])
         product = make_product(rows, w2, schedule, source.dtype)
         return hidden_gradient(product, hidden, options, keep_scaled)
 
     def outer(self, rows: Array, source: Array, order: Order, transpose: bool) -> Array:
-        return _outer(rows, source, order.row_slots, order.bounds, transpose)
+        if isinstance(order.schedule, SlotSchedule):  # Only this step needs the groups.
+            ids, experts = order.schedule.ids[None], len(order.bounds) - 1
+            order = sort_slots(ids, experts, order.schedule.height, device_of(ids).sms)
+            rows = take_rows(rows, order.row_slots)
+        other = presorted_if_faster(Rows(source, order.row_slots), order, rows.shape[1])
+        return _outer(rows, other.source, other.row_slots, order.bounds, transpose)
 
 
 def matmul(
@@ -103,7 +125,7 @@ def matmul(
     is_dense, is_used = scheme_of(rhs) is None, _inside(bounds, len(lhs))
     schedule = make_schedule(bounds, len(lhs), height_for(len(lhs), rhs), zeroes=is_dense)
     rows = rows_for(lhs, rhs, is_used)
-    out = forward.project(make_product(rows, _oriented(rhs, transpose_rhs), schedule, dtype), None)
+    out = _project(make_product(rows, _oriented(rhs, transpose_rhs), schedule, dtype), None)
     return out if is_dense else jnp.where(is_used[:, None], out, 0)
 
 
@@ -118,10 +140,20 @@ def weight_gradient(
     return _outer(lhs, rhs, None, bounds, transpose=False)
 
 
+def _project(product: Product, bias: Array | None) -> Array:
+    if isinstance(product, BlockScaledProduct):
+        return block_forward.project(product, bias)
+    return forward.project(product, bias)
+
+
 def _oriented(matrices: Matrices, transpose: bool) -> Matrices:
     """[E, parts, N, K] if transposed, and otherwise [E, K, N] as it came."""
     needs_parts = transpose and matrices.ndim == 3
     return jax.tree.map(lambda leaf: leaf[:, None], matrices) if needs_parts else matrices
+
+
+def _is_routed(order: Order) -> Bool[Array, "T k"]:
+    return order.slot_rows < order.slot_rows.size
 
 
 def _inside(bounds: Int[Array, " G+1"], rows: int) -> Array:
@@ -132,5 +164,5 @@ def _inside(bounds: Int[Array, " G+1"], rows: int) -> Array:
 def _outer(
     rows: Array, source: Array, row_slots: Array | None, bounds: Array, transpose: bool
 ) -> Array:
-    sizes = len(rows), len(bounds) - 1, rows.shape[1], source.shape[1], device_of(rows).sms
-    return outer(rows, source, row_slots, bounds, outer_tiles(*sizes), transpose)
+    tiles = outer_tiles(rows.shape[1], source.shape[1], device_of(rows).sms)
+    return outer(rows, source, row_slots, bounds, tiles, transpose)

@@ -7,29 +7,26 @@ from moe_jax.backends.mosaic.smem import SLAB
 
 GRANULE = 16  # A tile's height is a multiple of this, and the last of a group is rounded up to it.
 HEIGHTS = (16, 32, 64, 96, 128, 160, 192)
+WIDEST = 4 * SLAB
+_LARGEST_STAGE = 576  # lines. Three such fit in shared memory.
 
 
 @dataclasses.dataclass(frozen=True)
 class Tiles:
-    """A tile is `consumers · slabs` slabs of 64 features by up to `height` rows.
+    """A tile is `features` outputs, in slabs of 64, by up to `height` rows.
 
     Attributes:
         height: the wgmma's N side: tokens, or in a weight gradient the hidden features.
-        chunk: how many of the rows leave through shared memory at a time.
         blocks: the most thread blocks to launch.
         consumers: the warpgroups that multiply.
-        slabs: how many slabs each of them holds accumulators for.
-        staged_chunks: the fewest chunks on their way out. The ring of loads gets the rest.
-        residents: how many blocks share a multiprocessor.
+        lines: how far along the summed axis a stage reaches, in 128-byte lines.
     """
 
     height: int
-    chunk: int
+    features: int
     blocks: int
-    consumers: int = 2
-    slabs: int = 2
-    staged_chunks: int = 1
-    residents: int = 1
+    consumers: int
+    lines: int = 1
 
     @property
     def shares_jobs(self) -> bool:
@@ -37,8 +34,19 @@ class Tiles:
         return self.height > 64
 
     @property
-    def features(self) -> int:
-        return self.consumers * self.slabs * SLAB
+    def mailboxes(self) -> int:
+        """How many jobs a block knows of. Shared ones should start soon after they are drawn."""
+        return 2 if self.shares_jobs else 4
+
+    @property
+    def slabs(self) -> int:
+        """How many slabs each consumer holds sums for."""
+        return self.features // (self.consumers * SLAB)
+
+    @property
+    def is_large(self) -> bool:
+        """Whether the consumers need the other warpgroups' registers."""
+        return self.slabs > 2 or (self.consumers > 1 and self.height > 32)
 
 
 def row_height(rows: int, groups: int, heights: tuple[int, ...]) -> int:
@@ -48,23 +56,23 @@ def row_height(rows: int, groups: int, heights: tuple[int, ...]) -> int:
     return next((height for height in heights if height >= likely), heights[-1])
 
 
-def product_tiles(
-    rows: int, groups: int, features: int, parts: int, height: int, sms: int
-) -> Tiles:
-    """Tiles for `rows` rows in `groups` groups times matrices of `parts` · `features` outputs."""
-    tiles = Tiles(height, min(height, 32), sms, staged_chunks=2)
-    # With few tiles, narrower ones spread the weights over more multiprocessors.
-    slabs = max(min(rows, groups), rows // height) * parts * features / SLAB
-    if slabs < 4 * sms:
-        return dataclasses.replace(tiles, consumers=1, slabs=2 if slabs >= sms else parts)
-    return tiles
+def tile_features(height: int, row_tiles: int, outputs: int, sms: int) -> int:
+    """Narrow tiles share out the weights more evenly, and wide ones read the rows less often."""
+    slabs = row_tiles * outputs / SLAB
+    if height <= 32 or slabs < sms:
+        return SLAB
+    return 2 * SLAB if height <= 64 or slabs < 4 * sms else WIDEST
 
 
-def outer_tiles(rows: int, groups: int, features: int, width: int, sms: int) -> Tiles:
-    """Tiles for weight gradients [features, width], each summed over a group's rows."""
-    if features <= SLAB or width <= SLAB:
-        side = 1 if features <= SLAB else 2
-        return Tiles(SLAB if width <= SLAB else 128, SLAB, sms, consumers=side, slabs=side)
-    if rows <= 128 * groups:  # Bound by its stores: a whole tile leaves while the next is summed.
-        return Tiles(128, SLAB, sms, staged_chunks=2)
-    return Tiles(192, SLAB, sms)
+def stage_lines(height: int, features: int, depth: int) -> int:
+    """Short tiles wait for the weights, and memory is faster if it reads more of a row at once."""
+    fitting = [lines for lines in (2, 4) if lines * (height + features) <= _LARGEST_STAGE]
+    useful = [lines for lines in fitting if height <= 64 and -depth % lines <= depth / 8]
+    return max(useful, default=1)
+
+
+def outer_tiles(features: int, width: int, sms: int) -> Tiles:
+    """Tiles for weight gradients [features, width]."""
+    if features <= SLAB:
+        return Tiles(SLAB if width <= SLAB else 128, SLAB, sms, consumers=1)
+    return Tiles(SLAB if width <= SLAB else 192, WIDEST, sms, consumers=2)

@@ -45,6 +45,13 @@ def test_a_group_of_several_tiles_with_the_weight_on_the_input():
     assert_close(got, fused_moe(*in_float32(layer), **options, backend="reference"), 2e-3)
 
 
+def test_one_token_with_a_skipped_slot_and_a_repeated_expert():
+    layer = random_layer(1, 72, 40, 3, 3, dtype="bfloat16", bias=True).with_ids([[2, -1, 2]])
+    with interpreted():
+        got = jax.device_get(fused_moe(*layer, backend="mosaic"))
+    assert_close(got, fused_moe(*in_float32(layer), backend="reference"), 1e-2)
+
+
 def test_grouped_matmul_zeroes_the_rows_of_no_group():
     lhs, rhs = normal(0, (20, 72), "bfloat16"), normal(1, (2, 72, 40), "bfloat16")
     with interpreted():

@@ -8,21 +8,9 @@ import jax
 import pytest
 from jax.sharding import PartitionSpec as P
 
-from moe_jax import Experts, Routing, fused_moe, grouped_matmul, quantize
+from moe_jax import Routing, Tiling, fused_moe, grouped_matmul, quantize
+from tests.big_layers import QWEN, abstract_layer
 from tests.layers import ACTIVATIONS, Layer
-
-QWEN = (2048, 768, 128, 8)
-
-
-def abstract_layer(tokens, hidden, inner, experts, k, *, dtype="bfloat16", parts=2, bias=False):
-    shapes = [(experts, parts, inner, hidden), (experts, hidden, inner)]
-    shapes += [(experts, parts, inner), (experts, hidden)] * bias
-    routing = (jax.ShapeDtypeStruct((tokens, k), kind) for kind in ("int32", "float32"))
-    return Layer(
-        jax.ShapeDtypeStruct((tokens, hidden), dtype),
-        Routing(*routing),
-        Experts(*(jax.ShapeDtypeStruct(shape, dtype) for shape in shapes)),
-    )
 
 
 def kernels_of(function, *arguments):
@@ -60,19 +48,38 @@ def test_every_activation_and_its_derivative(name):
 
 @pytest.mark.parametrize("tokens", [1, 128, 300, 8192])
 @pytest.mark.parametrize(
-    ("scheme", "settings", "first"),
+    ("scheme", "settings", "kernels"),
     [
-        ("int8_channel", {}, ["project", "round_rows", "round_rows", "sort", "up"]),
-        ("fp8_block", {}, ["project", "round_rows", "sort", "up_in_blocks"]),
-        ("int8_w8a16", {"group_size": 32, "zero_points": True}, ["project", "sort", "up"]),
-        ("mxfp4", {}, ["project", "sort", "up"]),
+        ("int8_channel", {}, ["project", "round_rows", "round_rows", "up"]),
+        ("fp8_block", {}, ["project_in_blocks", "round_rows", "up_in_blocks"]),
+        ("int8_w8a16", {"group_size": 32, "zero_points": True}, ["project", "up"]),
+        ("mxfp4", {}, ["project", "up"]),
     ],
     ids=["int8_channel", "fp8_block", "int8_w8a16", "mxfp4"],
 )
-def test_quantised_formats(scheme, settings, first, tokens):
+def test_quantised_formats(scheme, settings, kernels, tokens):
     x, routing, experts = abstract_layer(tokens, 2880, 2880, 128, 8, bias=True)
     experts = jax.eval_shape(functools.partial(quantize, scheme=scheme, **settings), experts)
-    assert kernels_of(forward, (x, routing, experts)) == first
+    kernels = kernels + ["sort"] * (tokens > 1) + ["presort"] * (tokens == 8192)
+    assert kernels_of(forward, (x, routing, experts)) == sorted(kernels)
+
+
+@pytest.mark.parametrize(
+    ("scheme", "tiling", "message"),
+    [
+        (None, Tiling(rows=48), "48 rows"),
+        ("fp8_block", Tiling(rows=192), "192 rows"),
+        (None, Tiling(up_features=64), "64 features"),
+        ("fp8_block", Tiling(up_features=128), "128 features"),
+        (None, Tiling(down_features=512), "512 features"),
+    ],
+)
+def test_tiles_that_the_kernels_cannot_have_are_refused(scheme, tiling, message):
+    x, routing, experts = abstract_layer(8, *QWEN)
+    if scheme:
+        experts = jax.eval_shape(functools.partial(quantize, scheme=scheme), experts)
+    with pytest.raises(ValueError, match=message):
+        jax.eval_shape(functools.partial(forward, tiles=tiling), (x, routing, experts))
 
 
 def test_grouped_matmul_and_its_gradients():

@@ -1,5 +1,6 @@
 """What only a Hopper GPU can show: real sizes, far offsets, and the per-thread code."""
 
+import functools
 import pathlib
 
 import jax
@@ -7,36 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from moe_jax import Experts, Routing, choose_backend, fused_moe, quantize
+from moe_jax import Routing, Tiling, choose_backend, fused_moe, quantize
 from moe_jax.quant.activations import quantize_rows
+from tests.big_layers import big_layer
 from tests.layers import Layer, assert_close, assert_conforms, normal, random_layer, with_gradients
 
 pytestmark = pytest.mark.gpu
 
 GRANITE_ROUTING = pathlib.Path(__file__).parents[3] / "benchmarks/data/granite_routing.npz"
-
-
-def device_normal(seed, shape, scale=1.0):
-    """Normal-looking bfloat16 made in one pass, for arrays too big to draw in float32."""
-
-    def make():
-        code = jnp.uint32(seed + 1)
-        for axis in range(len(shape)):
-            code = (code + jax.lax.broadcasted_iota(jnp.uint32, shape, axis)) * jnp.uint32(
-                2654435761
-            )
-            code = (code ^ (code >> 15)) * jnp.uint32(2246822519)
-            code ^= code >> 13
-        return (((code >> 16) + (code & 65535) - 65535.0) * (scale / 26755)).astype(jnp.bfloat16)
-
-    return jax.jit(make)()
-
-
-def big_layer(tokens, hidden, inner, experts, k):
-    routing = random_layer(tokens, 8, 8, experts, k).routing
-    w13 = device_normal(1, (experts, 2, inner, hidden), hidden**-0.5)
-    w2 = device_normal(2, (experts, hidden, inner), inner**-0.5)
-    return Layer(device_normal(0, (tokens, hidden)), routing, Experts(w13, w2))
 
 
 @pytest.mark.parametrize(
@@ -124,14 +103,15 @@ def test_weights_past_two_to_the_31_elements():
     assert_close(got, with_gradients(last, backend="reference"), 2e-2)
 
 
-def test_auto_picks_mosaic_where_it_can_and_xla_elsewhere():
+@pytest.mark.filterwarnings("ignore:.*slow xla backend")
+def test_auto_picks_mosaic_only_where_it_can():
     layer = jax.device_put(random_layer(dtype="bfloat16"))
     assert choose_backend(layer.x, layer.experts).name == "mosaic"
     assert_close(with_gradients(layer), with_gradients(layer, backend="mosaic"), 0)
 
     for other in (random_layer(), random_layer(hidden=20, dtype="bfloat16")):
-        with pytest.warns(UserWarning, match="slow xla backend"):
-            assert_conforms(other)
+        assert choose_backend(other.x, other.experts).name != "mosaic"
+        assert_conforms(other)
 
 
 def test_auto_serves_arrays_that_live_on_the_cpu():
@@ -170,3 +150,39 @@ def test_the_rounding_kernel_gives_the_schemes_codes(scheme, dtype, shape):
 def test_the_middling_heights_with_skewed_routing(tokens):
     layer = big_layer(tokens, 1088, 1088, 32, 3)
     assert_conforms(layer.with_ids(layer.routing.ids**2 // 32), backend="mosaic")
+
+
+@pytest.mark.parametrize("ids", [[3, 0, 2], [1, -1, 1], [4, 2, 2**31 - 1]], ids=str)
+def test_one_token_needs_no_sort(ids):
+    layer = random_layer(1, 328, 200, 4, 3, dtype="bfloat16", bias=True)
+    assert_conforms(layer.with_ids(np.array([ids], np.int32)), backend="mosaic")
+
+
+@pytest.mark.parametrize("combine", [True, False])
+def test_wide_experts_get_their_rows_presorted(combine):
+    layer = big_layer(700, 136, 4104, 3, 2)
+    layer.routing.ids[::7, 0] = -1
+    assert_conforms(layer, backend="mosaic", combine=combine, weight_on_input=not combine)
+
+
+@pytest.mark.parametrize("scheme", ["fp8_block", "int8_block", "int8_channel"])
+@pytest.mark.parametrize("tokens", [1, 600])
+def test_8_bit_rows_presorted_or_unsorted(scheme, tokens):
+    x, routing, experts = big_layer(tokens, 392, 2120, 3, 2)
+    routing.ids[::7, 0] = -1
+    experts = quantize(experts, scheme)
+    run = functools.partial(fused_moe, routing=routing, experts=experts, weight_on_input=True)
+    assert_close(run(x, backend="mosaic"), run(x.astype("float32"), backend="reference"), 3e-2)
+
+
+@pytest.mark.parametrize("scheme", [None, "fp8_block", "int4_w4a16"])
+@pytest.mark.parametrize(
+    "tiling",
+    [Tiling(rows=16, up_features=256, down_features=256), Tiling(rows=128, down_features=128)],
+    ids=["short and wide", "tall and narrow"],
+)
+def test_tile_settings_change_no_bits(scheme, tiling):
+    x, routing, experts = big_layer(300, 384, 256, 4, 2)
+    experts = quantize(experts, scheme) if scheme else experts
+    run = functools.partial(fused_moe, x, routing, experts, backend="mosaic")
+    assert_close(run(tiles=tiling), run(), 0)

@@ -8,8 +8,8 @@ import pytest
 from jax.sharding import PartitionSpec as P
 
 from moe_jax import Routing, fused_moe, grouped_matmul, quantize
-from tests.backends.mosaic.test_lowering import QWEN, abstract_layer
 from tests.backends.triton.without_gpu import compiled_kernels, on_card
+from tests.big_layers import QWEN, abstract_layer
 
 pytestmark = pytest.mark.triton
 

@@ -7,8 +7,8 @@ import pytest
 
 from moe_jax import Routing, fused_moe, grouped_matmul, make_plan, quantize
 from moe_jax.device import device_of
-from tests.backends.mosaic.test_on_gpu import big_layer
 from tests.backends.triton.marks import skip_without_fp8
+from tests.big_layers import big_layer
 from tests.layers import (
     assert_close,
     assert_conforms,

@@ -1,0 +1,136 @@
+"""Making a kernel of a grouped product and an epilogue."""
+
+import functools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxtyping import Array
+
+from moe_jax.backends.mosaic import gather
+from moe_jax.backends.mosaic.jobs import Job
+from moe_jax.backends.mosaic.lanes import Scalar, ceil_div
+from moe_jax.backends.mosaic.launch import Refs
+from moe_jax.backends.mosaic.pipeline import Memory, Program, run_pipeline
+from moe_jax.backends.mosaic.product import Product, mailed_values
+from moe_jax.backends.mosaic.ring import feed
+from moe_jax.backends.mosaic.smem import Buffer, Lines, line_width
+from moe_jax.backends.mosaic.staging import Staging, Target, lent_stage
+from moe_jax.backends.mosaic.tiles import GRANULE
+
+
+class Epilogue(NamedTuple):
+    """What becomes of a product's sums. The functions are those of a `Program`.
+
+    Attributes:
+        outputs: the first has the dtype of everything that is staged.
+        stage: what a stage needs for results, besides its lines.
+    """
+
+    inputs: dict[str, Array | None]
+    outputs: Mapping[str, jax.ShapeDtypeStruct | None]
+    staging: Staging
+    turns: Callable[[Job], Scalar | int]
+    compute: Callable[[Refs, Job, Scalar, Scalar], None]
+    send: Callable[[Refs, Job, Scalar, Scalar], None]
+    prepare: Callable[[Refs, Job, Scalar, Scalar], None] | None = None
+    stage: dict[str, Buffer] | None = None
+
+
+class Chunks(NamedTuple):
+    """Results that leave a chunk of rows in each turn, with a piece for each slab of each."""
+
+    product: Product
+    staging: Staging
+
+    def turns(self, job: Job) -> Scalar:
+        return ceil_div(job.rows, self.staging.height)
+
+    def write(
+        self, refs: Refs, job: Job, slot: Scalar, pieces: Callable[[slice, Scalar], Iterable[Array]]
+    ) -> None:
+        """Stage `pieces(rows, slot)` for each chunk that holds any of the job's rows."""
+        chunk, height = self.staging.height, self.product.tiles.height
+
+        def one_turn(turn: int) -> None:
+            with lent_stage(refs, slot, self.product.steps(job) + turn) as lent:
+                rows = slice(turn * chunk, min((turn + 1) * chunk, height))
+                self.staging.write(refs, lent, pieces(rows, lent), transpose=True)
+
+        for turn in range(pl.cdiv(height, chunk)):
+            pl.when(turn * chunk < job.rows)(functools.partial(one_turn, turn))
+
+    def span(self, job: Job, turn: Scalar) -> tuple[Scalar, Scalar]:
+        """A chunk's first sorted row, and its number of rows."""
+        top = turn * self.staging.height
+        return job.first_row + top, jnp.minimum(job.rows - top, self.staging.height)
+
+    def send(
+        self, refs: Refs, job: Job, turn: Scalar, slot: Scalar, targets: Sequence[Target]
+    ) -> None:
+        self.staging.send_rows(refs, slot, targets, *self.span(job, turn))
+
+
+def in_chunks(product: Product, pieces: int) -> Chunks:
+    """As few chunks as the lines of a stage allow."""
+    granules, room = product.tiles.height // GRANULE, product.row_lines + product.loads().lines
+    turns = pl.cdiv(granules, max(1, room // (product.tiles.consumers * pieces * GRANULE)))
+    return Chunks(product, Staging(pieces, pl.cdiv(granules, turns) * GRANULE))
+
+
+def run_product(name: str, product: Product, epilogue: Epilogue) -> dict[str, Any]:
+    tiles, rows, schedule, loads = product.tiles, product.rows, product.schedule, product.loads()
+    program = Program(
+        job_count=lambda refs: schedule.tile_count(refs) * product.columns,
+        locate=lambda refs, number: schedule.locate(refs, number, product.columns, product.granule),
+        steps=product.steps,
+        turns=epilogue.turns,
+        load=functools.partial(_load, product),
+        compute=epilogue.compute,
+        send=epilogue.send,
+        annotate=product.annotate,
+        prepare=epilogue.prepare,
+    )
+    lines = max(product.row_lines + loads.lines, tiles.consumers * epilogue.staging.lines)
+    result = next(iter(epilogue.outputs.values()))
+    assert result is not None
+    mailed = {} if rows.slot_weights is None else {"weights_smem": mailed_values(tiles)}
+    memory = Memory(
+        inputs=epilogue.inputs | loads.inputs | rows._asdict() | schedule.inputs,
+        outputs=epilogue.outputs,
+        lines=Lines(lines, rows.source.dtype, result.dtype),
+        stage=loads.stage | (epilogue.stage or {}),
+        arrivals=loads.arrivals + (product.lines_per_step if rows.row_slots is None else 1),
+        notes=0 if rows.row_slots is None else tiles.height,
+        scratch=loads.scratch | mailed,
+    )
+    return run_pipeline(name, program, memory, tiles, schedule.most_tiles * product.columns)
+
+
+def _load(product: Product, refs: Refs, job: Job, box: Scalar, slot: Scalar) -> None:
+    height, count = product.tiles.height, product.lines_per_step
+    width, is_gathered = line_width(refs.source_gmem.dtype), refs.row_slots_gmem is not None
+    load_weights = product.start_job(refs, job, box)
+    if is_gathered:
+        row_of = functools.partial(product.source_row, refs, job, box)
+        sources = gather.find_rows(row_of, 0, job.rows, height)
+
+    def fill(step: Scalar, slot: Scalar) -> None:
+        load_weights(step, slot)
+        for line in range(count):
+            column, top = (step * count + line) * width, line * height
+            if is_gathered:
+                gather.copy_rows(
+                    refs.source_gmem, sources, column, refs.lines_smem, slot, top, pad=False
+                )
+            else:  # Rows past the tile's last come along, but reach only sums that are not stored.
+                window = refs.source_gmem.at[pl.ds(job.first_row, height), pl.ds(column, width)]
+                place = refs.lines_smem.at[slot, pl.ds(top, height)]
+                plgpu.copy_gmem_to_smem(window, place, refs.ring.full.at[slot])
+        if is_gathered:
+            gather.arrive_when_copied(refs.ring.full, slot)
+
+    feed(refs.ring, product.steps(job), slot, fill)

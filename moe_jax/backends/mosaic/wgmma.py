@@ -1,0 +1,226 @@
+"""One stage's product on the tensor cores: sums [64, n] += a [64, line] · b [n, line]ᵀ.
+
+A wgmma's shape is part of its instruction, and tiles differ in height. With Pallas's own wgmma
+each height needs a loop of its own, which takes seconds to compile, and an accumulator must be
+zeroed. So the instructions are written out here: they branch to the height that is needed, and
+the first step overwrites. In the interpreter a plain product stands in.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.mosaic.gpu import utils
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import llvm, vector
+from jaxtyping import Array, Float, Shaped
+
+from moe_jax.backends.mosaic import lanes
+from moe_jax.backends.mosaic.lanes import Ref, Scalar, ceil_div
+from moe_jax.backends.mosaic.smem import LINE, SLAB, line_address
+from moe_jax.compat import interpreting
+
+Sums = Shaped[Array, "64 n"]
+Tree = TypeVar("Tree")
+
+_INSTRUCTIONS = 4  # To a line.
+_TYPES = {"bfloat16": "bf16", "float16": "f16", "float8_e4m3fn": "e4m3", "int8": "s8"}
+
+
+class Operand(NamedTuple):
+    """The lines of `lines_smem[slot]` from the `first`.
+
+    A line lies along the summed axis. If `transposed` it lies across, and each 64 lines hold the
+    whole summed axis for the next 64 outputs. Only 16-bit operands can be transposed.
+    """
+
+    lines_smem: Ref
+    slot: Scalar
+    first: Scalar | int
+    transposed: bool = False
+
+
+Fragment = list[Scalar]  # A lane's 16 words of an A operand.
+Left = Operand | Fragment | Float[Array, "64 64"]
+
+
+class Extent(NamedTuple):
+    """How many columns of the sums to compute: none, or the `choice`-th of `widths` from 1."""
+
+    widths: range
+    choice: Scalar
+
+
+def covering(columns: Scalar, widths: range) -> Extent:
+    beyond = ceil_div(jnp.maximum(columns - widths.start, 0), widths.step)
+    return Extent(widths, jnp.where(columns > 0, 1 + beyond, 0))
+
+
+def sum_dtype(operands: jnp.dtype) -> Any:
+    return jnp.int32 if operands == jnp.int8 else jnp.float32
+
+
+def zeros(width: int, dtype: Any = jnp.float32) -> Sums:
+    return plgpu.layout_cast(jnp.zeros((SLAB, width), dtype), plgpu.Layout.WGMMA)
+
+
+def blank(width: int, dtype: Any) -> Sums:
+    """Sums that cost no instructions and hold anything."""
+    if interpreting():
+        return jnp.full((SLAB, width), -999, dtype)
+
+    def emit(_: Any) -> Any:
+        return _inline("", width, dtype, [], [])
+
+    return plgpu.inline_mgpu(return_type=_sums_type(width, dtype))(emit)()
+
+
+def in_registers(a: Operand) -> Operand | Fragment:
+    """For an A operand that several products share, so that shared memory is read only once."""
+    if interpreting():
+        return a
+    # A lane names one of its warp's 16 lines, and one half of an instruction's 32 bytes.
+    thread = lanes.thread_index()
+    line, half = (thread >> 1 & 48) | (thread & 15), thread >> 4 & 1
+    address = line_address(a.lines_smem, a.slot, a.first + line)
+    load = "ldmatrix.sync.aligned.m8n8.x4.shared.b16 {$0, $1, $2, $3}, [$4];"
+    pieces = [(2 * i + half) ^ (thread & 7) for i in range(_INSTRUCTIONS)]
+    return [word for piece in pieces for word in lanes.ptx(load, address + 16 * piece, results=4)]
+
+
+def start(
+    sums: Sums, a: Left, b: Operand, step: Scalar | int, extent: Extent | None = None
+) -> Sums:
+    """Add a·bᵀ to `sums`, or at step 0 overwrite them. `a` may be in registers.
+
+    The result may go only to `start` or `finish`.
+    """
+    width, dtype = sums.shape[1], sums.dtype
+    if interpreting():
+        return _by_dot(sums, a, b, step, extent)
+    text = _text(width, a, b, extent.widths if extent else None)
+
+    def emit(_: Any, sums: Any, operands: list[Any]) -> Any:
+        i32 = ir.IntegerType.get_signless(32)
+        inputs = [
+            utils.bitcast(word, i32) for operand in operands for word in operand.registers.flat
+        ]
+        tied = [vector.extract(pair, [], [i]) for pair in sums.registers.flat for i in (0, 1)]
+        return _inline(text, width, dtype, inputs, tied)
+
+    operands = [line_address(*b[:3]), jnp.int32(step), extent.choice if extent else jnp.int32(0)]
+    operands += [line_address(*a[:3])] if isinstance(a, Operand) else jax.tree.leaves(a)
+    layouts = [plgpu.Layout.WGMMA if operand.ndim else lanes.SCALAR for operand in operands]
+    arg_types, return_type = (plgpu.Layout.WGMMA, layouts), _sums_type(width, dtype)
+    return plgpu.inline_mgpu(arg_types=arg_types, return_type=return_type)(emit)(sums, operands)
+
+
+def wait(later: int = 0) -> None:
+    """Wait for all products but the `later` that were started last."""
+    if not interpreting():
+        plgpu.wgmma_wait(later)
+
+
+def finish(started: Tree) -> Tree:
+    wait()
+    return jax.tree.map(lax.optimization_barrier, started)  # Keeps each use after the wait.
+
+
+def _text(width: int, a: Left, b: Operand, widths: range | None) -> str:
+    """PTX whose outputs are the sums, and whose inputs are b, the step, the choice and a."""
+    b_address, step, choice, *a_registers = (f"${width // 2 + i}" for i in range(3 + 16))
+    kind = _TYPES[b.lines_smem.dtype.name]
+    text = ["{ .reg .pred adds; .reg .b32 low; .reg .b64 a<4>, b<4>;"]
+    text += [f"setp.ne.b32 adds, {step}, 0;", *_descriptors("b", b_address, b.transposed)]
+    if isinstance(a, Operand):
+        text += _descriptors("a", a_registers[0], a.transposed)
+        sources = [f"a{i}" for i in range(_INSTRUCTIONS)]
+        transposes = f", {int(a.transposed)}, {int(b.transposed)}"
+    else:
+        sources = [_braced(a_registers[4 * i : 4 * i + 4]) for i in range(_INSTRUCTIONS)]
+        transposes = f", {int(b.transposed)}"
+    types = f"{'s32' if kind == 's8' else 'f32'}.{kind}.{kind}"
+    flags = {"s8": "", "e4m3": ", 1, 1"}.get(kind, f", 1, 1{transposes}")
+    depth = b.lines_smem.shape[-1] // _INSTRUCTIONS
+
+    def product(n: int) -> list[str]:
+        head = f"wgmma.mma_async.sync.aligned.m64n{n}k{depth}.{types}"
+        sums = _braced([f"${i}" for i in range(n // 2)])
+        steps = [
+            f"{head} {sums}, {source}, b{i}, {'1' if i else 'adds'}{flags};"
+            for i, source in enumerate(sources)
+        ]
+        return ["wgmma.fence.sync.aligned;", *steps, "wgmma.commit_group.sync.aligned;"]
+
+    text += product(width) if widths is None else _switch(choice, widths, product)
+    return "\n".join([*text, "}"])
+
+
+def _switch(choice: str, widths: range, product: Callable[[int], list[str]]) -> list[str]:
+    """The empty product commits a group too, since waits count them."""
+    cases = {0: ["wgmma.commit_group.sync.aligned;"]} | {n: product(n) for n in widths}
+    text = [f"cases: .branchtargets {', '.join(f'n{n}' for n in cases)};"]
+    text += [f"brx.idx.uni {choice}, cases;"]
+    for n, body in cases.items():
+        text += [f"n{n}:", *body, "bra.uni done;"]
+    return [*text, "done:"]
+
+
+def _descriptors(name: str, address: str, transposed: bool) -> list[str]:
+    """A descriptor for each instruction. All its distances are in units of 16 bytes."""
+    next_slab, next_eight_lines, swizzle = SLAB * LINE // 16, 8 * LINE // 16, 1 << 30
+    advance = (SLAB * LINE if transposed else LINE) // _INSTRUCTIONS // 16
+    text = [f"bfe.u32 low, {address}, 4, 14;"]
+    text += [f"or.b32 low, low, {next_slab << 16};"] * transposed
+    for i in range(_INSTRUCTIONS):
+        text += [f"mov.b64 {name}{i}, {{low, {swizzle | next_eight_lines}}};"]
+        text += [f"add.u32 low, low, {advance};"]
+    return text
+
+
+def _braced(registers: Sequence[str]) -> str:
+    return f"{{{', '.join(registers)}}}"
+
+
+def _inline(text: str, width: int, dtype: Any, inputs: list[Any], tied: list[Any]) -> Any:
+    """Sums that `text` leaves in its outputs, which begin with the `tied` values if any."""
+    count, element = width // 2, utils.dtype_to_ir_type(dtype)
+    constraints = ["=r" if dtype == jnp.int32 else "=f"] * count + ["r"] * len(inputs)
+    constraints += map(str, range(len(tied)))
+    outputs = llvm.inline_asm(
+        llvm.StructType.get_literal([element] * count),
+        [*inputs, *tied],
+        text,
+        ",".join(constraints),
+        has_side_effects=True,
+        convergent=True,
+    )
+    values = [llvm.extractvalue(element, outputs, [i]) for i in range(count)]
+    pair = ir.VectorType.get((2,), element)
+    pairs = [vector.from_elements(pair, values[i : i + 2]) for i in range(0, count, 2)]
+    return lanes.as_accumulator(np.array(pairs, dtype=object), dtype)
+
+
+def _sums_type(width: int, dtype: Any) -> Any:
+    return plgpu.ShapeDtypeStruct((SLAB, width), dtype, plgpu.Layout.WGMMA)
+
+
+def _by_dot(sums: Sums, a: Left, b: Operand, step: Scalar | int, extent: Extent | None) -> Sums:
+    def read(operand: Operand, count: int) -> Array:
+        values = operand.lines_smem[operand.slot, pl.ds(operand.first, count)].astype(sums.dtype)
+        return values.reshape(-1, SLAB, SLAB).mT.reshape(-1, SLAB) if operand.transposed else values
+
+    width = sums.shape[1]
+    left = read(a, SLAB) if isinstance(a, Operand) else jnp.asarray(a, sums.dtype)
+    total = jnp.where(step > 0, sums, 0) + left @ read(b, width).T
+    plgpu.commit_smem()  # A real wgmma reads through the same proxy as TMA.
+    if extent is None:
+        return total
+    widths = extent.widths
+    columns = jnp.where(extent.choice > 0, widths.start + (extent.choice - 1) * widths.step, 0)
+    return jnp.where(jnp.arange(width) < columns, total, sums)
