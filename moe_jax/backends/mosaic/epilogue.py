@@ -21,6 +21,8 @@ from moe_jax.backends.mosaic.smem import Buffer, Lines, line_width
 from moe_jax.backends.mosaic.staging import Staging, Target, lent_stage
 from moe_jax.backends.mosaic.tiles import GRANULE
 
+SLICE = 32  # The rows that are finished at a time. With more, the registers would not suffice.
+
 
 class Epilogue(NamedTuple):
     """What becomes of a product's sums. The functions are those of a `Program`.
@@ -52,13 +54,15 @@ class Chunks(NamedTuple):
     def write(
         self, refs: Refs, job: Job, slot: Scalar, pieces: Callable[[slice, Scalar], Iterable[Array]]
     ) -> None:
-        """Stage `pieces(rows, slot)` for each chunk that holds any of the job's rows."""
+        """Stage `pieces(rows, slot)` for each slice of the chunks that hold the job's rows."""
         chunk, height = self.staging.height, self.product.tiles.height
 
         def one_turn(turn: int) -> None:
             with lent_stage(refs, slot, self.product.steps(job) + turn) as lent:
-                rows = slice(turn * chunk, min((turn + 1) * chunk, height))
-                self.staging.write(refs, lent, pieces(rows, lent), transpose=True)
+                start, stop = turn * chunk, min((turn + 1) * chunk, height)
+                for row in range(start, stop, SLICE):
+                    values = pieces(slice(row, min(row + SLICE, stop)), lent)
+                    self.staging.write(refs, lent, values, row - start, transpose=True)
 
         for turn in range(pl.cdiv(height, chunk)):
             pl.when(turn * chunk < job.rows)(functools.partial(one_turn, turn))

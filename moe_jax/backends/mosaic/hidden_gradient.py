@@ -25,7 +25,7 @@ from jaxtyping import Array, Float
 from moe_jax.activation import Curves, activate
 from moe_jax.backends.base import HiddenGradient, Options
 from moe_jax.backends.mosaic import lanes
-from moe_jax.backends.mosaic.epilogue import Chunks, Epilogue, run_product
+from moe_jax.backends.mosaic.epilogue import SLICE, Chunks, Epilogue, run_product
 from moe_jax.backends.mosaic.forward import FAST_CURVES
 from moe_jax.backends.mosaic.jobs import Job
 from moe_jax.backends.mosaic.lanes import Ref, Scalar
@@ -35,12 +35,7 @@ from moe_jax.backends.mosaic.smem import SLAB, Buffer
 from moe_jax.backends.mosaic.staging import Staging, Target, columns_of
 from moe_jax.compat import allow_autodiff_in_kernels, interpreting
 
-_CHUNK = 32  # rows
-
-
-def tallest_tile(depth: int) -> int:
-    """The epilogue spills beside taller sums, which only a long product before it makes up for."""
-    return 128
+TALLEST = 128  # The epilogue spills beside taller sums.
 
 
 @jax.custom_jvp
@@ -60,7 +55,7 @@ def hidden_gradient(
 ) -> HiddenGradient:
     tiles, (parts, rows, inner) = product.tiles, hidden.shape
     per_slab = parts + keep_scaled
-    chunks = Chunks(product, Staging(product.slabs * per_slab, min(_CHUNK, tiles.height)))
+    chunks = Chunks(product, Staging(product.slabs * per_slab, min(SLICE, tiles.height)))
 
     def compute(refs: Refs, job: Job, box: Scalar, slot: Scalar) -> None:
         sums_of = product.multiply(refs, job, box, slot)

@@ -87,10 +87,10 @@ def for_each(count: Scalar, most: int, body: Callable[[Scalar], None]) -> None:
     if interpreting():
         pl.loop(0, count)(body)
         return
-    # Unrolled, since after a loop that lanes leave one by one ptxas would serialise the wgmmas.
+    # Spare lanes repeat the last i. If lanes part ways, ptxas may serialise the kernel's wgmmas.
     for first in range(0, most, WARPGROUP):
-        index = first + rem(thread_index(), WARPGROUP)
-        pl.when(index < count)(functools.partial(body, index))
+        index = jnp.minimum(first + rem(thread_index(), WARPGROUP), count - 1)
+        pl.when(first < count)(functools.partial(body, index))
 
 
 def store_warp_sums(values: Float[Array, "64 n"], out_smem: Ref) -> None:

@@ -33,14 +33,16 @@ class Staging(NamedTuple):
     def place(self, consumer: Scalar | int, piece: int) -> Scalar | int:
         return consumer * self.lines + piece * self.height
 
-    def window(self, refs: Refs, slot: Scalar, piece: int, height: int | None = None) -> Ref:
-        """Where this consumer's registers go."""
-        lines = pl.ds(self.place(refs.consumer, piece), height or self.height)
+    def window(self, refs: Refs, slot: Scalar, piece: int, top: int = 0, height: int = 0) -> Ref:
+        """Where this consumer's registers go: a whole piece, or `height` lines from its `top`."""
+        lines = pl.ds(self.place(refs.consumer, piece) + top, height or self.height)
         return refs.results_smem.at[slot, lines]
 
-    def write(self, refs: Refs, slot: Scalar, pieces: Iterable[Array], *, transpose: bool) -> None:
+    def write(
+        self, refs: Refs, slot: Scalar, pieces: Iterable[Array], top: int = 0, *, transpose: bool
+    ) -> None:
         for piece, values in enumerate(pieces):
-            window = self.window(refs, slot, piece, values.shape[transpose])
+            window = self.window(refs, slot, piece, top, values.shape[transpose])
             (window.transpose((1, 0)) if transpose else window)[...] = values.astype(window.dtype)
 
     def send(self, refs: Refs, slot: Scalar, piece: int, target: Ref, top: Any = 0) -> None:

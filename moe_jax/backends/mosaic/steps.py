@@ -12,7 +12,7 @@ from moe_jax.backends.base import HiddenGradient, Options, Order
 from moe_jax.backends.mosaic import block_forward, forward
 from moe_jax.backends.mosaic.block_scaled import BlockScaledProduct
 from moe_jax.backends.mosaic.formats import height_for, heights_of, make_product, rows_for
-from moe_jax.backends.mosaic.hidden_gradient import hidden_gradient, tallest_tile
+from moe_jax.backends.mosaic.hidden_gradient import TALLEST, hidden_gradient
 from moe_jax.backends.mosaic.outer import outer
 from moe_jax.backends.mosaic.presort import presorted_if_faster
 from moe_jax.backends.mosaic.product import Product, Rows
@@ -95,9 +95,9 @@ class MosaicSteps:
         options: Options,
         keep_scaled: bool,
     ) -> HiddenGradient:
-        schedule, tallest = order.schedule, tallest_tile(source.shape[1])
-        if schedule.height > tallest:
-            schedule = make_schedule(order.bounds, len(order.row_slots), tallest)
+        schedule = order.schedule
+        if schedule.height > TALLEST:
+            schedule = make_schedule(order.bounds, len(order.row_slots), TALLEST)
         rows = Rows(source, order.row_slots, slot_weights=weights.ravel())
         rows = presorted_if_faster(rows, order, w2.shape[2])
         product = make_product(rows, w2, schedule, source.dtype)
