@@ -66,9 +66,13 @@ SECTIONS = {
     "fp8_block": Section(schemes=("fp8_block",)),
     # Our own fp8_block is the yardstick.
     "int8": Section(schemes=("fp8_block", "int8_channel", "int8_block"), peers=()),
-    "int8_w8a16": Section(tokens=(16, 1024), schemes=("int8_w8a16",), peers=()),
     "int4": Section(schemes=("int4_w4a16",), peers=()),
-    "mxfp4": Section(schemes=("mxfp4",), peers=()),
+    "other_schemes": Section(
+        (SHAPES["gpt-oss-20b"],),
+        (16, 1024, 8192),
+        ("fp8_tensor", "fp8_channel", "int8_w8a16", "mxfp4"),
+        peers=(),
+    ),
     "shapes": Section(OTHER_SHAPES),
     "tokens": Section((*_EXTREMES, SHAPES["gpt-oss-20b"]), (3, 48, 300, 3000, 32768)),
     "skewed": Section(_EXTREMES, _SKEWED_TOKENS, routing="skewed"),

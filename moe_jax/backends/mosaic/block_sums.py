@@ -66,17 +66,13 @@ class InPlace(NamedTuple):
         ratios = lax.optimization_barrier(
             [old / new for old, new in zip(self.units, units, strict=True)]
         )
-        _keep_order(line)  # The divisions overlap the last product.
+        _branch(line.zero, "pmevent 0;")  # Never taken: keeps the divisions before the wait.
         sums = wgmma.finish(self.sums)
         line.release()
-        rows = wgmma.in_registers(line.rows) if len(sums) > 1 else line.rows
-        sums[0] = lax.optimization_barrier(_times(sums[0], ratios[0]))
+        sums = lax.optimization_barrier(list(map(_times, sums, ratios)))
         with _in_turn(line, line.step == 0):
-            for block, weights in enumerate(line.weights):
-                if block:  # While the block before is being multiplied.
-                    _keep_order(line)
-                    sums[block] = _times(lax.optimization_barrier(sums[block]), ratios[block])
-                sums[block] = wgmma.start(sums[block], rows, weights, line.step)
+            pairs = zip(sums, line.weights, strict=True)
+            sums = [wgmma.start(total, line.rows, weights, line.step) for total, weights in pairs]
         return InPlace(sums, units)
 
     def result(self) -> list[Sums]:
@@ -129,11 +125,6 @@ def _pass_turn(place: Scalar) -> None:
     if not interpreting():
         text = f"{{ .reg .pred p; setp.ge.s32 p, $0, 0; @p bar.arrive $1, {_BOTH}; }}"
         lanes.ptx(text, place, _FIRST_BARRIER + 1 - place)
-
-
-def _keep_order(line: Line) -> None:
-    """A branch that is never taken."""
-    _branch(line.zero, "pmevent 0;")
 
 
 def _branch(condition: Any, text: str, *operands: Scalar) -> None:

@@ -45,17 +45,13 @@ class PackedProduct(Product):
     @property
     def lines_per_step(self) -> int:
         """Short tiles go further at each step, so that a stage is worth its barriers."""
-        if self.tiles.height > 32:
-            return 2 if self.tiles.height <= 64 else 1
-        if self.matrices.bits == 8:
+        depth, group = pl.cdiv(self.shape[3], SLAB), self.matrices.block[1]
+        if self.tiles.height > 64:
             return 1
-        # Three, where two would overshoot K and no group of scales would be cut.
-        slabs, group = pl.cdiv(self.shape[3], SLAB), self.matrices.block[1]
-        return (
-            3
-            if slabs % 6 == 3 and not SLAB < group < self.shape[3] and self.tiles.height == 16
-            else 2
-        )
+        if self.tiles.height > 32 or self.matrices.bits == 8:
+            return 2
+        cuts_a_group = SLAB < group < self.shape[3]
+        return 4 if depth % 4 == 0 else 3 if depth % 3 == 0 and not cuts_a_group else 2
 
     @property
     def shortest(self) -> int:
@@ -106,14 +102,15 @@ class PackedProduct(Product):
         def issue(
             sums: list[Sums], step: Scalar, slot: Scalar, release: Callable[[], None]
         ) -> list[Sums]:
+            release()
             self.await_gather()
             for line, slab in itertools.product(range(self.lines_per_step), range(self.slabs)):
-                a, b = self._weights(refs, slot, line, slab), self.rows_operand(refs, slot, line)
-                a = lax.optimization_barrier(a)
-                wgmma.wait()  # With two slabs in flight, ptxas runs out of registers.
-                if line == slab == 0:
-                    release()
+                a = lax.optimization_barrier(self._weights(refs, slot, line, slab))
+                if line or slab:
+                    wgmma.wait()  # With two slabs in flight, ptxas runs out of registers.
+                b = self.rows_operand(refs, slot, line)
                 sums[slab] = wgmma.start(sums[slab], a, b, step + line, extents[slab])
+            wgmma.wait()
             return sums
 
         sums_of = self.accumulate(refs, job, slot, issue)

@@ -45,8 +45,7 @@ class Operand(NamedTuple):
     transposed: bool = False
 
 
-Fragment = list[Scalar]  # A lane's 16 words of an A operand.
-Left = Operand | Fragment | Float[Array, "64 64"]
+Left = Operand | Float[Array, "64 64"]  # In shared memory, or 16-bit floats in registers.
 
 
 class Extent(NamedTuple):
@@ -80,25 +79,13 @@ def blank(width: int, dtype: Any) -> Sums:
     return plgpu.inline_mgpu(return_type=_sums_type(width, dtype))(emit)()
 
 
-def in_registers(a: Operand) -> Operand | Fragment:
-    """For an A operand that several products share, so that shared memory is read only once."""
-    if interpreting():
-        return a
-    # A lane names one of its warp's 16 lines, and one half of an instruction's 32 bytes.
-    thread = lanes.thread_index()
-    line, half = (thread >> 1 & 48) | (thread & 15), thread >> 4 & 1
-    address = line_address(a.lines_smem, a.slot, a.first + line)
-    load = "ldmatrix.sync.aligned.m8n8.x4.shared.b16 {$0, $1, $2, $3}, [$4];"
-    pieces = [(2 * i + half) ^ (thread & 7) for i in range(_INSTRUCTIONS)]
-    return [word for piece in pieces for word in lanes.ptx(load, address + 16 * piece, results=4)]
-
-
 def start(
     sums: Sums, a: Left, b: Operand, step: Scalar | int, extent: Extent | None = None
 ) -> Sums:
-    """Add a·bᵀ to `sums`, or at step 0 overwrite them. `a` may be in registers.
+    """Add a·bᵀ to `sums`, or at step 0 overwrite them.
 
-    The result may go only to `start` or `finish`.
+    The result may go only to `start` or `finish`. If `a` is in registers, `wait` before the end of
+    the loop's body: ptxas would reuse them in the next round, while they are still being read.
     """
     width, dtype = sums.shape[1], sums.dtype
     if interpreting():
@@ -114,7 +101,7 @@ def start(
         return _inline(text, width, dtype, inputs, tied)
 
     operands = [line_address(*b[:3]), jnp.int32(step), extent.choice if extent else jnp.int32(0)]
-    operands += [line_address(*a[:3])] if isinstance(a, Operand) else jax.tree.leaves(a)
+    operands += [line_address(*a[:3])] if isinstance(a, Operand) else [a]
     layouts = [plgpu.Layout.WGMMA if operand.ndim else lanes.SCALAR for operand in operands]
     arg_types, return_type = (plgpu.Layout.WGMMA, layouts), _sums_type(width, dtype)
     return plgpu.inline_mgpu(arg_types=arg_types, return_type=return_type)(emit)(sums, operands)
@@ -216,7 +203,7 @@ def _by_dot(sums: Sums, a: Left, b: Operand, step: Scalar | int, extent: Extent 
         return values.reshape(-1, SLAB, SLAB).mT.reshape(-1, SLAB) if operand.transposed else values
 
     width = sums.shape[1]
-    left = read(a, SLAB) if isinstance(a, Operand) else jnp.asarray(a, sums.dtype)
+    left = read(a, SLAB) if isinstance(a, Operand) else a.astype(sums.dtype)
     total = jnp.where(step > 0, sums, 0) + left @ read(b, width).T
     plgpu.commit_smem()  # A real wgmma reads through the same proxy as TMA.
     if extent is None:

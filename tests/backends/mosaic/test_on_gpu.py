@@ -152,7 +152,7 @@ def test_the_middling_heights_with_skewed_routing(tokens):
     assert_conforms(layer.with_ids(layer.routing.ids**2 // 32), backend="mosaic")
 
 
-@pytest.mark.parametrize("ids", [[3, 0, 2], [1, -1, 1], [4, 2, 2**31 - 1]], ids=str)
+@pytest.mark.parametrize("ids", [[3, 0, 2], [1, -1, 1], [4, 0, 2**31 - 1]], ids=str)
 def test_one_token_needs_no_sort(ids):
     layer = random_layer(1, 328, 200, 4, 3, dtype="bfloat16", bias=True)
     assert_conforms(layer.with_ids(np.array([ids], np.int32)), backend="mosaic")
