@@ -31,6 +31,7 @@ _TARGETS = {
     (_READING, "int8_w8a16", False): {16: 1 / 1.3},
     (_READING, "mxfp4", False): {16: 1 / 1.3},
 }
+_TRITON_TARGETS = dict.fromkeys(STANDARD_TOKENS[1:], 0.85)
 
 
 def report(results: Results) -> str:
@@ -102,6 +103,12 @@ def _comparisons(results: Results, peers: Sequence[str], cases: Sequence[Case]) 
     """The cases share one scheme."""
     scheme, backward = cases[0].scheme, cases[0].backward
     targets = {key[0]: row for key, row in _TARGETS.items() if key[1:] == (scheme, backward)}
+    if {
+        results.measurements[OURS, case].config
+        for case in cases
+        if (OURS, case) in results.measurements
+    } == {"triton"}:
+        targets = {SGLANG: _TRITON_TARGETS} if (scheme, backward) == ("bf16", False) else {}
 
     def measured(name: str, scheme: str) -> dict[Case, float | None]:
         keys = {case: (name, dataclasses.replace(case, scheme=scheme)) for case in cases}

@@ -19,6 +19,11 @@ def varying_axes(array: Array) -> frozenset[str]:
     return jax.typeof(array).mat.varying
 
 
+def device_count(lowering_context: Any) -> int:
+    """How many devices share the computation that is being lowered."""
+    return getattr(lowering_context.module_context.axis_context, "num_devices", 1)
+
+
 def interpreting() -> bool:
     """Whether kernels traced now will run in Pallas's interpreter."""
     from jax._src import config

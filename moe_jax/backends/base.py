@@ -171,7 +171,10 @@ class Router(Protocol):
         renormalize: bool,
         scale: float,
     ) -> Routing:
-        """What `choose` and `weigh` give, the weights times `scale`. It needs no derivative."""
+        """What `choose` and `weigh` give, the weights times `scale`. It needs no derivative.
+
+        The logits come in the caller's dtype, with any padding, and T is at least 1.
+        """
 
 
 @dataclasses.dataclass(frozen=True)

@@ -52,8 +52,8 @@ def fused_moe(
         fuse: if False, run sorting, the two products and the activation as separate stages.
         token_spec: how x's leading axes are split over a mesh with automatic axes. By default
             they are split over all of those axes. Explicit axes are read from x's type.
-        backend: "auto", "mosaic", "xla", "reference" or a registered name. A named backend
-            that cannot do the call raises an error.
+        backend: "auto", "mosaic", "triton", "xla", "reference" or a registered name. A named
+            backend that cannot do the call raises an error.
         tiles: a `Tiling` or a `Tuning`, in place of the backend's own rule for its tiles.
     """
     options = Options(as_activation(activation), weight_on_input, combine)

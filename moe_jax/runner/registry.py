@@ -64,6 +64,10 @@ def check_backend_name(name: str) -> None:
         raise ValueError(f"Unknown backend {name!r}. Known backends: {_known()}.")
 
 
+def backend_named(name: str) -> Backend:
+    return _BACKENDS[name]()
+
+
 def layer_problem(x: Array, experts: Experts) -> Problem:
     count, hidden, inner = experts.w2.shape
     return Problem(x.dtype, x.dtype, count, (hidden, inner), experts.scheme, device_of(x))
@@ -75,13 +79,13 @@ def select(name: str, problem: Problem, x: Array) -> Selected:
     if name == "auto" and choice.name == XLA.name and device.is_gpu:
         _warn_once(f"moe_jax is using its slow xla backend: {choice.reason}.")
     # Under jit, arrays that live on the CPU look just like those on the default GPU.
-    return Selected(_BACKENDS[choice.name](), name == "auto" and choice.name != XLA.name)
+    return Selected(backend_named(choice.name), name == "auto" and choice.name != XLA.name)
 
 
 def _choose(name: str, problem: Problem) -> Choice:
     check_backend_name(name)
     if name != "auto":
-        if obstacle := _obstacle(_BACKENDS[name](), problem):
+        if obstacle := _obstacle(backend_named(name), problem):
             raise ValueError(
                 f"The {name} backend cannot do this call: {obstacle}. Try backend='auto'."
             )

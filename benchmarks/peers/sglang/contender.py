@@ -15,6 +15,8 @@ from moe_jax.bench.cases import Case, Shape
 from moe_jax.bench.results import Measurement, describe
 from moe_jax.bench.timing import SECONDS, seconds_for
 
+_FINALISTS = 4
+
 
 @functools.lru_cache(maxsize=1)
 def _layer(shape: Shape, scheme: str, device: str) -> Layer:
@@ -59,6 +61,9 @@ class SGLang(harness.TorchContender):
                 times[config] = trial(config, SECONDS / 5).microseconds
             except Exception as error:
                 print(f"dropped {case} [{config}]: {describe(error)}", file=sys.stderr)
+        # A dip of the card's clock during so short a trial can hide the best, so try again.
+        for config in sorted(times, key=times.__getitem__)[:_FINALISTS]:
+            times[config] = min(times[config], trial(config, SECONDS / 5).microseconds)
         # The winner is timed afresh, so that the figure is not the luckiest of several draws.
         best = min(times, key=times.__getitem__, default=shipped)
         as_shipped = f"{times[shipped]} µs" if shipped in times else "failed"

@@ -113,7 +113,6 @@ class BlockScaledProduct(DenseProduct):
         """The sums are [64 rows, 64 features], and come all at once."""
         ring, steps = refs.ring, self.steps(job)
         working = jnp.where(self.span(refs, job)[1] > 0, steps, 0)
-
         place = jnp.where((job.rows > SHARE) & (steps > 0), refs.consumer, -1)
 
         def idle(_: Scalar, slot: Scalar) -> Scalar:
@@ -127,9 +126,8 @@ class BlockScaledProduct(DenseProduct):
                 scales = functools.partial(self._scales, refs, slot, line)
                 operands = self._operands(refs, slot, line)
                 done = release if line == 0 else lambda: None
-                sums = sums.add(
-                    Line(*operands, scales, step + line, jnp.minimum(job.rows, 0), place, done)
-                )
+                zero = jnp.minimum(job.rows, 0)
+                sums = sums.add(Line(*operands, scales, step + line, zero, place, done))
             return sums
 
         lax.fori_loop(working, steps, idle, slot)

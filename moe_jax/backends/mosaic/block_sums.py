@@ -25,8 +25,7 @@ from moe_jax.backends.mosaic.wgmma import Operand, Sums
 from moe_jax.compat import interpreting
 
 _FIRST_BARRIER = 8  # Mosaic uses one for each warpgroup, from 1.
-
-_BOTH = 2 * lanes.WARPGROUP
+_BOTH = 2 * lanes.WARPGROUP  # The threads that meet at one.
 
 ByRow = Float[Array, " 64"]
 
@@ -53,6 +52,8 @@ class Line(NamedTuple):
 
 
 class InPlace(NamedTuple):
+    """fp8 sums, which stand for `sums · units`."""
+
     sums: list[Sums]  # For each block.
     units: list[ByRow]
 
@@ -80,6 +81,8 @@ class InPlace(NamedTuple):
 
 
 class Totals(NamedTuple):
+    """The float32 totals of int8 products."""
+
     totals: list[Sums]  # For each block.
     product: Sums  # Handed on, though overwritten, or ptxas would start the next early and spill.
 

@@ -63,6 +63,7 @@ def make_product(
     schedule: Schedule | SlotSchedule,
     dtype: jnp.dtype,
     features: int | None = None,
+    *,
     activates: bool = False,
 ) -> Product:
     """`matrices` is [E, parts, N, K], or an array [E, K, N]."""
@@ -82,12 +83,10 @@ def make_product(
         )
     if kind is BlockScaledProduct:
         consumers = pl.cdiv(height, SHARE)
-    else:  # With packed weights, one consumer unpacks while the other multiplies.
+    else:  # A second consumer doubles the rate at which packed weights are unpacked.
         consumers = 2 if features == WIDEST or kind is PackedProduct else 1
-    lines = stage_lines(
-        height, features, pl.cdiv(rows.source.shape[1], line_width(rows.source.dtype))
-    )
-    tiles = Tiles(height, features, sms, consumers, lines)
+    depth = pl.cdiv(rows.source.shape[1], line_width(rows.source.dtype))
+    tiles = Tiles(height, features, sms, consumers, stage_lines(height, features, depth))
     return kind(rows, matrices, schedule, tiles, dtype)
 
 

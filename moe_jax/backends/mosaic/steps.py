@@ -66,7 +66,9 @@ class MosaicSteps:
         if keep_hidden:  # Or XLA would keep a sorted copy for the backward pass.
             rows = jax.lax.optimization_barrier(rows)
         rows = presorted_if_faster(rows, order, math.prod(experts.w13.shape[1:3]))
-        product = make_product(rows, experts.w13, order.schedule, source.dtype, features, True)
+        product = make_product(
+            rows, experts.w13, order.schedule, source.dtype, features, activates=True
+        )
         if isinstance(product, BlockScaledProduct):
             return _Rounded(block_forward.up(product, experts.b13, activation), source.dtype), None
         return forward.up(product, experts.b13, activation, keep_hidden)

@@ -109,7 +109,10 @@ def test_like_layers_share_their_kernels():
     assert kernels_of(model, abstract_layer(4, *QWEN)) == ["project", "sort", "up"]
 
 
-def test_training_with_tokens_split_over_a_mesh():
+@pytest.mark.parametrize(
+    "sizes", [(2, *QWEN), (2048, 128, 4096, 2, 2)], ids=["one token each", "presorted"]
+)
+def test_training_with_tokens_split_over_a_mesh(sizes):
     mesh = jax.make_mesh((2,), ("data",), devices=jax.devices("cpu")[:2])
 
     def placed(tree, spec):
@@ -118,7 +121,7 @@ def test_training_with_tokens_split_over_a_mesh():
             lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=sharding), tree
         )
 
-    layer = abstract_layer(8, *QWEN)
+    layer = abstract_layer(*sizes)
     with jax.set_mesh(mesh):
         assert "outer" in kernels_of(
             training, Layer(*placed(layer[:2], P("data")), placed(layer[2], P()))
@@ -145,4 +148,5 @@ def test_the_backward_pass_keeps_little_more_than_x_and_h(shape):
 
 def test_the_kernels_lower_with_64_bit_types_enabled():
     with jax.enable_x64(True):
-        assert "outer" in kernels_of(training, abstract_layer(2, 72, 40, 8, 2, bias=True))
+        assert "outer" in kernels_of(training, abstract_layer(1, 72, 40, 8, 2, bias=True))
+        assert "presort" in kernels_of(forward, abstract_layer(512, 72, 2048, 2, 2))
