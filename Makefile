@@ -7,7 +7,7 @@ BIN := .venv/bin
 INSTALL := -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 CUDA_IF_GPU := $(shell nvidia-smi -L >/dev/null 2>&1 && echo .venv/cuda.stamp)
 
-.PHONY: run bench test test-gpu test-real lint
+.PHONY: run bench test test-gpu test-real notebooks lint
 
 run: .venv/dev.stamp $(CUDA_IF_GPU)
 	$(BIN)/moe-jax run $(ARGS)
@@ -25,6 +25,11 @@ test-gpu: .venv/cuda.stamp
 
 test-real: .venv-real/real.stamp
 	.venv-real/bin/pytest -m real_model $(ARGS)
+
+# Runs every cell and stops at the first error. The stored outputs stay as they are.
+NOTEBOOKS ?= $(wildcard notebooks/*.ipynb)
+notebooks: .venv/dev.stamp
+	JAX_PLATFORMS=cpu $(BIN)/jupyter-execute --timeout 600 $(ARGS) $(NOTEBOOKS)
 
 lint: .venv/dev.stamp
 	$(BIN)/ruff check .
