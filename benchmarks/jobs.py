@@ -34,9 +34,7 @@ def jobs_for(entries: Iterable[Entry], settings: Settings, cores: int) -> Iterat
 
 def _compile_seconds(name: str, case: Case) -> float:
     """A rough guess, for one core."""
-    if name == SGLANG:  # It tries seven tilings.
-        return 20
-    if name == TORCH:
+    if name in (SGLANG, TORCH):
         return 10
     if case.backward:
         return 14
