@@ -5,7 +5,7 @@ import math
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from moe_jax.routing.record import checked_ids
 
@@ -138,6 +138,11 @@ def group_of(rows: Int[Array, " M"], bounds: Int[Array, " G+1"]) -> Int[Array, "
     """The group that holds each row, or G for a row in none."""
     group = _count_below(bounds[1:], rows + 1)
     return jnp.where(rows < bounds[0], len(bounds) - 1, group)
+
+
+def is_grouped(rows: int, bounds: Int[Array, " G+1"]) -> Bool[Array, " rows"]:
+    """Which of so many rows belong to a group."""
+    return (bounds[0] <= _count(rows)) & (_count(rows) < bounds[-1])
 
 
 def balanced_block_size(rows: int, groups: int, largest: int) -> int:

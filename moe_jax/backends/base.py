@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from moe_jax.activation import Activation
 from moe_jax.device import Device
@@ -89,6 +89,10 @@ class Order(NamedTuple):
     slot_rows: Int[Array, "T k"]
     bounds: Int[Array, " E+1"]
     schedule: Any  # Whatever else the backend's kernels need.
+
+    @property
+    def is_routed(self) -> Bool[Array, "T k"]:
+        return self.slot_rows < self.slot_rows.size
 
 
 class HiddenGradient(NamedTuple):

@@ -5,7 +5,7 @@ import math
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Float, Int
 
 from moe_jax.activation import Activation
 from moe_jax.backends.base import HiddenGradient, Options, Order
@@ -21,7 +21,7 @@ from moe_jax.backends.mosaic.sort import leave_unsorted, sort_slots
 from moe_jax.backends.mosaic.tiles import outer_tiles
 from moe_jax.device import device_of
 from moe_jax.experts import Experts, Matrices, scheme_of
-from moe_jax.plan import take_rows
+from moe_jax.plan import is_grouped, take_rows
 from moe_jax.tiling import Tiling
 
 
@@ -58,7 +58,7 @@ class MosaicSteps:
         input_weights: Array | None,
         keep_hidden: bool,
     ) -> tuple[Array | _Rounded, Array | None]:
-        rows = rows_for(source, experts.w13, _is_routed(order).any(1))._replace(
+        rows = rows_for(source, experts.w13, order.is_routed.any(1))._replace(
             row_slots=order.row_slots,
             slot_weights=None if input_weights is None else input_weights.ravel(),
         )
@@ -81,7 +81,7 @@ class MosaicSteps:
         bias: Array | None,
         transpose: bool,
     ) -> Array:
-        is_used = take_rows(_is_routed(order).ravel(), order.row_slots)
+        is_used = take_rows(order.is_routed.ravel(), order.row_slots)
         operand = rows.rows if isinstance(rows, _Rounded) else rows_for(rows, matrices, is_used)
         matrices, features = _oriented(matrices, transpose), self.tiling.down_features
         product = make_product(operand, matrices, order.schedule, rows.dtype, features)
@@ -124,7 +124,7 @@ def matmul(
     precision: jax.lax.PrecisionLike,
 ) -> Float[Array, "M N"]:
     del precision  # Products of 16-bit floats are exact.
-    is_dense, is_used = scheme_of(rhs) is None, _inside(bounds, len(lhs))
+    is_dense, is_used = scheme_of(rhs) is None, is_grouped(len(lhs), bounds)
     schedule = make_schedule(bounds, len(lhs), height_for(len(lhs), rhs), zeroes=is_dense)
     rows = rows_for(lhs, rhs, is_used)
     out = _project(make_product(rows, _oriented(rhs, transpose_rhs), schedule, dtype), None)
@@ -152,15 +152,6 @@ def _oriented(matrices: Matrices, transpose: bool) -> Matrices:
     """[E, parts, N, K] if transposed, and otherwise [E, K, N] as it came."""
     needs_parts = transpose and matrices.ndim == 3
     return jax.tree.map(lambda leaf: leaf[:, None], matrices) if needs_parts else matrices
-
-
-def _is_routed(order: Order) -> Bool[Array, "T k"]:
-    return order.slot_rows < order.slot_rows.size
-
-
-def _inside(bounds: Int[Array, " G+1"], rows: int) -> Array:
-    row = jnp.arange(rows)
-    return (bounds[0] <= row) & (row < bounds[-1])
 
 
 def _outer(

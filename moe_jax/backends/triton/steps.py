@@ -16,6 +16,7 @@ from moe_jax.backends.triton.sort import sort_slots
 from moe_jax.backends.triton.spec import make_spec
 from moe_jax.backends.triton.tiles import HEIGHTS, WIDTHS
 from moe_jax.experts import Experts, Matrices
+from moe_jax.plan import is_grouped
 from moe_jax.quant.activations import quantize_rows
 from moe_jax.quant.array import QuantizedArray
 from moe_jax.quant.blocks import pad_to_blocks
@@ -40,7 +41,7 @@ class TritonSteps:
         input_weights: Array | None,
         keep_hidden: bool,
     ) -> tuple[Array, Array | None]:
-        is_routed = (order.slot_rows < order.slot_rows.size).any(1)
+        is_routed = order.is_routed.any(1)
         rows = Rows(*_operand(source, experts.w13, is_routed), order.row_slots, input_weights)
         sizes = self.tiling.rows, self.tiling.up_features
         spec = make_spec(rows.source, rows.size, experts.w13, layer_precision(source.dtype), sizes)
@@ -87,7 +88,7 @@ def matmul(
     precision: jax.lax.PrecisionLike,
 ) -> Float[Array, "M N"]:
     out = _project(lhs, rhs, bounds, None, transpose_rhs, dtype, precision)
-    return jnp.where(_is_grouped(len(lhs), bounds)[:, None], out, 0)
+    return jnp.where(is_grouped(len(lhs), bounds)[:, None], out, 0)
 
 
 def weight_gradient(
@@ -112,7 +113,7 @@ def _project(
 ) -> Float[Array, "M N"]:
     if transpose and matrices.ndim == 3:
         matrices = jax.tree.map(lambda leaf: leaf[:, None], matrices)
-    rows = Rows(*_operand(source, matrices, _is_grouped(len(source), bounds)))
+    rows = Rows(*_operand(source, matrices, is_grouped(len(source), bounds)))
     spec = make_spec(rows.source, rows.size, matrices, precision, tile_sizes)
     return product(rows, bounds, matrices, bias, spec, dtype)[0]
 
@@ -127,7 +128,3 @@ def _operand(
     codes, scales = quantize_rows(jnp.where(is_used[:, None], source, 0), matrices)
     padded = pad_to_blocks(codes, (1, matrices.data.shape[-1]))
     return padded, jnp.broadcast_to(scales, (len(source), scales.shape[1]))
-
-
-def _is_grouped(rows: int, bounds: Int[Array, " G+1"]) -> Bool[Array, " rows"]:
-    return (jnp.arange(rows) >= bounds[0]) & (jnp.arange(rows) < bounds[-1])
