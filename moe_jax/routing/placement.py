@@ -73,6 +73,7 @@ class Placement:
 def rebalance(counts: ArrayLike, num_ranks: int, spare: int = 0) -> Placement:
     """A placement of E + `spare` experts that evens out the ranks' loads for these counts [E].
 
+    No rank gets two copies of one expert, unless it has more places than there are experts.
     It runs on the host, not under `jit`, and gives the same answer in every process.
     """
     loads = np.asarray(counts, np.float64)
@@ -82,8 +83,10 @@ def rebalance(counts: ArrayLike, num_ranks: int, spare: int = 0) -> Placement:
     _check_ranks(len(loads) + spare, num_ranks)
 
     copies = np.ones(len(loads), np.int64)
+    # A second copy on a rank relieves nobody.
+    most = num_ranks if len(loads) + spare <= len(loads) * num_ranks else np.inf
     for _ in range(spare):
-        copies[np.argmax(loads / copies)] += 1
+        copies[np.argmax(np.where(copies < most, loads / copies, -1))] += 1
     shares = loads / copies
     experts = _pack(np.repeat(np.arange(len(loads)), copies), shares, num_ranks)
     while _swap_with_busiest(experts, shares):
@@ -92,12 +95,13 @@ def rebalance(counts: ArrayLike, num_ranks: int, spare: int = 0) -> Placement:
 
 
 def _pack(copies: np.ndarray, shares: np.ndarray, num_ranks: int) -> np.ndarray:
-    """Experts [R, L], by giving each copy, heaviest first, to the lightest rank with room."""
-    room = len(copies) // num_ranks
+    """Experts [R, L], dealt in rounds: the heaviest copy left to the lightest rank without it.
+
+    An expert's copies follow one another, so up to R of them always find different ranks.
+    """
     held: list[list[int]] = [[] for _ in range(num_ranks)]
     for expert in sorted(copies, key=lambda expert: -shares[expert]):
-        with_room = (rank for rank in held if len(rank) < room)
-        min(with_room, key=lambda rank: shares[rank].sum()).append(expert)
+        min(held, key=lambda rank: (len(rank), expert in rank, shares[rank].sum())).append(expert)
     return np.array(held)
 
 
@@ -107,6 +111,8 @@ def _swap_with_busiest(experts: np.ndarray, shares: np.ndarray) -> bool:
     busiest = loads.argmax()
     moved = shares[experts[busiest], None, None] - shares[experts]  # [L, R, L]
     peaks = np.maximum(loads[busiest] - moved, loads[:, None] + moved)
+    same = experts[busiest, :, None, None] == experts
+    peaks[same.any(2, keepdims=True) | same.any(0)] = np.inf  # Either rank has that expert already.
     mine, rank, theirs = np.unravel_index(peaks.argmin(), peaks.shape)
     if peaks.min() >= loads[busiest] * (1 - 1e-9):  # Rounding must not pass for progress.
         return False

@@ -45,6 +45,14 @@ def test_spare_places_go_to_the_largest_load_a_copy():
     assert placement.copies.tolist() == [3, 2, 1, 1]
 
 
+@pytest.mark.parametrize(("ranks", "spare"), [(2, 2), (3, 6), (4, 6), (3, 12)])
+def test_no_rank_gets_two_copies_of_an_expert(ranks, spare):
+    uneven = np.random.default_rng(0).pareto(1, (20, 6))
+    for counts in (*uneven, np.zeros(6), np.ones(6), np.eye(6)[2]):
+        held = np.reshape(rebalance(counts, ranks, spare).physical_to_logical.tolist(), (ranks, -1))
+        assert all(len(set(experts)) == len(experts) for experts in held), held
+
+
 def test_rebalancing_evens_out_granites_real_routing():
     to_physical = jax.jit(Placement.to_physical)
     for ids in np.load(GRANITE_ROUTING)["ids"].astype(np.int32):
