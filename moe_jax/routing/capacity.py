@@ -46,7 +46,10 @@ def check_capacity_factor(factor: float) -> None:
 
 
 def _place_in_queue(ids: Int[Array, "*slots"], num_experts: int) -> Int[Array, "*slots"]:
-    """How many earlier slots name the same expert. It means nothing for a skipped slot."""
+    """How many earlier slots name the same expert. It means nothing for a skipped slot.
+
+    It sorts, since `queues.place_in_queue` would hold a count for every token and expert.
+    """
     # The queues span all devices, so each needs every id.
     queue = checked_ids(reshard_like(ids, ids, 0), num_experts).ravel()
     counts = count_slots(queue, num_experts)

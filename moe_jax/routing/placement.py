@@ -55,7 +55,7 @@ class Placement:
         _check_spare(spare)
         return cls.of(np.arange(num_experts + spare) % num_experts, num_experts)
 
-    def to_physical(self, ids: Int[Array, "T k"], first: ArrayLike = 0) -> Int[Array, "T k"]:
+    def to_physical(self, ids: Int[Array, "... k"], first: ArrayLike = 0) -> Int[Array, "... k"]:
         """Deal each expert's slots to its copies in turn, from copy `first`; -1 if skipped."""
         count = len(self.copies)
         ids = checked_ids(jnp.asarray(ids), count)

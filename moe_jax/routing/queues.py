@@ -12,10 +12,13 @@ _FEW_SLOTS = 1024  # Up to here, comparing every pair is one launch and beats a 
 _SHORT_AXIS = 16  # Up to here a sum is written out, so that XLA fuses it with its neighbours.
 
 
-def place_in_queue(queues: Int[Array, "T k"], count: int) -> Int[Array, "T k"]:
+def place_in_queue(queues: Int[Array, "... k"], count: int) -> Int[Array, "... k"]:
     """How many earlier slots join the same queue."""
     if queues.size <= _FEW_SLOTS:
         return earlier_equals(queues.ravel()).reshape(queues.shape)
+    if queues.ndim != 2:
+        rows = queues.reshape(-1, queues.shape[-1] if queues.ndim > 2 else 1)
+        return place_in_queue(rows, count).reshape(queues.shape)
     per_token = queue_lengths(queues, count)  # [T, count]
     before = jnp.cumsum(per_token, axis=0) - per_token
     return jnp.take_along_axis(before, queues, axis=1, mode="clip") + earlier_equals(queues)

@@ -40,6 +40,15 @@ def test_copies_take_turns_and_skipped_slots_stay_skipped():
     assert physical.tolist() == [[0, 2], [-1, 3], [0, -1], [1, 4]]
 
 
+@pytest.mark.parametrize("shape", [(3, 200, 2), (1200,)])
+def test_copies_take_turns_in_a_large_batch_of_any_shape(shape):
+    ids = np.random.default_rng(0).integers(3, size=shape, dtype=np.int32)
+    physical = np.asarray(jax.jit(Placement.to_physical)(Placement.initial(3, spare=2), ids))
+    for expert, places in enumerate([[0, 3], [1, 4], [2]]):
+        served = physical[ids == expert]
+        np.testing.assert_array_equal(served, np.resize(places, len(served)))
+
+
 def test_spare_places_go_to_the_largest_load_a_copy():
     placement = rebalance([90, 40, 10, 20], num_ranks=1, spare=3)
     assert placement.copies.tolist() == [3, 2, 1, 1]
