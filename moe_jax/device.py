@@ -9,15 +9,16 @@ from jaxtyping import Array
 _HOPPER = 90
 _H100_SMS = 132
 # A mesh gives only its device's name, which need not be that of a card in this machine.
+# GeForce numbers end in 50 to 90: an "RTX 2000" or "RTX 5000" is of another generation.
 _CAPABILITIES = {
     r"V100": 70,
-    r"T4|RTX 20\d0": 75,
+    r"T4|RTX 20[5-9]0": 75,
     r"A100|A800|A30": 80,
-    r"A10G?|A40|RTX 30\d0|RTX A\d000": 86,
-    r"L4|L20|L40S?|RTX 40\d0|Ada": 89,
+    r"A10G?|A40|RTX 30[5-9]0|RTX A\d000": 86,
+    r"L4|L20|L40S?|RTX 40[5-9]0|Ada": 89,
     r"G?H200|H100|H800|H20": _HOPPER,
     r"G?B200": 100,
-    r"RTX 50\d0|RTX PRO": 120,
+    r"RTX 50[5-9]0|RTX PRO": 120,
 }
 
 

@@ -12,6 +12,7 @@ from jax.sharding import AbstractDevice, AbstractMesh, PartitionSpec
 from moe_jax import Activation, Backend, Routing, choose_backend, fused_moe, register_backend
 from moe_jax.backends.triton.extra import trouble
 from moe_jax.compat import HAS_MOSAIC
+from moe_jax.device import device_of
 from tests import stand_in
 from tests.layers import assert_close, assert_conforms, random_layer, with_gradients
 
@@ -122,6 +123,20 @@ def test_auto_says_what_it_takes_and_why(kind, layer, name, reason):
         choice = choice_for(random_layer(**{"dtype": "bfloat16"} | layer))
     assert choice.name == name
     assert reason in choice.reason
+
+
+@pytest.mark.parametrize(
+    ("kind", "capability"),
+    [
+        ("NVIDIA GeForce RTX 2080 Ti", 75),
+        ("NVIDIA RTX 2000 Ada Generation", 89),
+        ("NVIDIA GeForce RTX 5090", 120),
+        ("Quadro RTX 5000", None),
+    ],
+)
+def test_a_workstation_card_is_not_taken_for_the_geforce_of_its_number(kind, capability):
+    with on_device(kind):
+        assert device_of(x).capability == capability
 
 
 def test_auto_warns_once_when_a_gpu_gets_plain_xla():
