@@ -137,9 +137,8 @@ def _run(
             take_share(array.reshape(tokens, -1), split.uneven, fill)
             for array, fill in ((x, 0), (routing.ids, -1), (routing.weights, 0))
         )
-        if (
-            placement is not None
-        ):  # Ranks begin at different copies, or small batches would crowd one.
+        if placement is not None:
+            # Ranks begin at different copies, or small batches would crowd one.
             ids = placement.to_physical(ids, jax.lax.axis_index(token_axes) if token_axes else 0)
         if tensor is not None:
             experts = tensor_shard(experts, tensor)

@@ -1,14 +1,13 @@
 """Sharing out the tokens among a mesh's devices, whatever their number."""
 
 import dataclasses
-import math
 
 import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh, PartitionSpec
 from jaxtyping import Array, Shaped
 
-from moe_jax.runner.sharding import axis_names
+from moe_jax.runner.sharding import axis_names, split_further
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,7 +29,7 @@ class TokenSplit:
 
 
 def split_tokens(
-    x: Array, mesh: Mesh, axes: list[str], token_spec: PartitionSpec | None
+    x: Shaped[Array, "... H"], mesh: Mesh, axes: list[str], token_spec: PartitionSpec | None
 ) -> TokenSplit:
     """Divide the tokens over `axes`, keeping as much as possible of the way they lie already."""
     leading = x.shape[:-1]
@@ -43,15 +42,11 @@ def split_tokens(
             )
     given = [*(jax.typeof(x).sharding.spec if token_spec is None else token_spec)][: len(leading)]
     # Each mesh axis tries the axis of x that it splits now, and failing that any other.
-    wishes = [(name, i) for i, entry in enumerate(given) for name in axis_names(entry)]
+    wishes = [(n, i) for i, entry in enumerate(given) for n in axis_names(entry) if n in axes]
     wishes += [(name, i) for name in axes for i in range(len(leading))]
-    splits: list[tuple[str, ...]] = [()] * len(leading)
-    left = list(axes)
-    for name, i in wishes:
-        if name in left and leading[i] % math.prod(mesh.shape[n] for n in (*splits[i], name)) == 0:
-            splits[i] += (name,)
-            left.remove(name)
-    return TokenSplit(PartitionSpec(*(names or None for names in splits)), tuple(left))
+    spec = split_further(leading, [()] * len(leading), mesh, wishes)
+    even = {name for entry in spec for name in axis_names(entry)}
+    return TokenSplit(spec, tuple(name for name in axes if name not in even))
 
 
 def take_share(tokens: Shaped[Array, "T n"], axes: tuple[str, ...], fill: int) -> Array:

@@ -4,8 +4,9 @@ Left to itself, the compiler would gather all tokens to sort them by expert, or 
 function runs inside a `shard_map` over every mesh axis that the caller has not mapped already.
 """
 
+import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -81,11 +82,22 @@ def _token_spec(x: Array, mesh: AbstractMesh, wanted: PartitionSpec | None) -> P
         return PartitionSpec(*wanted[: len(leading)])
     splits = [axis_names(entry) for entry in jax.typeof(x).sharding.spec[: len(leading)]]
     splits += [()] * (len(leading) - len(splits))
-    for name in mesh.auto_axes:
-        for axis, size in enumerate(leading):
-            if size % math.prod(mesh.shape[other] for other in (*splits[axis], name)) == 0:
-                splits[axis] += (name,)
-                break
+    wishes = itertools.product(mesh.auto_axes, range(len(leading)))
+    return split_further(leading, splits, mesh, wishes)
+
+
+def split_further(
+    shape: Sequence[int],
+    splits: Sequence[tuple[str, ...]],
+    mesh: Mesh | AbstractMesh,
+    wishes: Iterable[tuple[str, int]],
+) -> PartitionSpec:
+    """`splits`, and for each mesh axis the first of its wishes (name, array axis) that divides."""
+    splits = list(splits)
+    for name, axis in wishes:
+        ways = math.prod(mesh.shape[other] for other in (*splits[axis], name))
+        if not any(name in names for names in splits) and shape[axis] % ways == 0:
+            splits[axis] += (name,)
     return PartitionSpec(*(names or None for names in splits))
 
 
