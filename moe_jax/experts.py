@@ -4,6 +4,7 @@ import dataclasses
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from moe_jax.quant.array import QuantizedArray, with_parts
@@ -73,7 +74,7 @@ def check_fit(x: Float[Array, "... H"], experts: Experts, *, gated: bool) -> Non
     if not isinstance(experts, Experts):
         raise TypeError(f"experts must be an Experts(w13, w2), not {type(experts).__name__}.")
     for name, array in {"x": x, **vars(experts)}.items():
-        if array is not None and not scheme_of(array) and not _is_plain_float(array.dtype):
+        if array is not None and not scheme_of(array) and not is_plain_float(array.dtype):
             raise TypeError(f"{name} is {array.dtype}; it must be a float of 16 bits or more.")
     if scheme_of(experts.w13) != experts.scheme:
         kinds = [scheme_of(matrices) or "not quantised" for matrices in (experts.w13, experts.w2)]
@@ -100,6 +101,6 @@ def check_fit(x: Float[Array, "... H"], experts: Experts, *, gated: bool) -> Non
         raise ValueError(f"x has shape {x.shape}, but the experts need [..., {hidden}].")
 
 
-def _is_plain_float(dtype: jnp.dtype) -> bool:
+def is_plain_float(dtype: DTypeLike) -> bool:
     """An 8-bit float means nothing without its scales, so it is refused and not cast."""
-    return jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize >= 2
+    return jnp.issubdtype(dtype, jnp.floating) and jnp.dtype(dtype).itemsize >= 2

@@ -6,6 +6,8 @@ import jax.numpy as jnp
 from flax.typing import Dtype
 from jaxtyping import Array, Float
 
+from moe_jax.experts import is_plain_float
+
 
 def check_sizes(least: int, **sizes: int) -> None:
     for name, size in sizes.items():
@@ -17,7 +19,7 @@ def check_sizes(least: int, **sizes: int) -> None:
 
 def check_float_dtype(name: str, dtype: Dtype) -> None:
     dtype = jnp.dtype(dtype)
-    if not jnp.issubdtype(dtype, jnp.floating) or dtype.itemsize < 2:
+    if not is_plain_float(dtype):
         raise TypeError(f"{name} is {dtype}; it must be bfloat16, float16 or float32.")
 
 

@@ -8,11 +8,12 @@ from jaxtyping import Array, Float
 
 from moe_jax.parallel.rows import sum_rows
 from moe_jax.parallel.transport import Route, send_back, send_tokens
+from moe_jax.quant.codes import limit_of
 from moe_jax.runner.sharding import vary_alike
 
 _GROUP = 128
 _FP8 = jnp.float8_e4m3fn
-_LARGEST = 448.0
+_LARGEST = limit_of(_FP8)
 _SMALLEST_PEAK = 1e-4  # Keeps the scale of an all-zero group above zero.
 
 

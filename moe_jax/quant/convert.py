@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array
 
-from moe_jax.experts import Experts, Matrices, as_dense, check_fit
+from moe_jax.experts import Experts, Matrices, as_dense, check_fit, is_plain_float
 from moe_jax.quant.array import QuantizedArray, with_input_scale
 from moe_jax.quant.loop import map_stack
 from moe_jax.quant.schemes import check_extras, scale_block
@@ -59,7 +59,7 @@ def quantize(
 
 def dequantize(experts: Experts, dtype: DTypeLike = jnp.float32) -> Experts:
     """The experts with w13 and w2 as plain arrays of `dtype`, and gated w13 as [E, 2, I, H]."""
-    if not jnp.issubdtype(dtype, jnp.floating) or jnp.dtype(dtype).itemsize < 2:
+    if not is_plain_float(dtype):
         raise TypeError(f"dtype is {jnp.dtype(dtype)}; it must be a float of 16 bits or more.")
     _check_type(experts)
     w13, w2 = (_to_dense(matrices, jnp.dtype(dtype)) for matrices in (experts.w13, experts.w2))
