@@ -11,19 +11,19 @@ from jax.typing import DTypeLike
 
 from moe_jax.checkpoints.config import read_config
 from moe_jax.checkpoints.encodings import Encoding, quantization_settings
-from moe_jax.checkpoints.families import Family, family_of
+from moe_jax.checkpoints.families import family_of
 from moe_jax.checkpoints.files import CONFIG, open_files
+from moe_jax.checkpoints.floats import read_floats
 from moe_jax.checkpoints.names import (
     block_prefix,
     expand,
     find_entry,
     float_names,
-    is_per_expert,
     listed,
 )
 from moe_jax.checkpoints.quantized import find_encoding, read_quantized
 from moe_jax.checkpoints.spec import LayerSpec, layer_spec
-from moe_jax.checkpoints.tensors import FLOATS, INTEGERS, Tensors
+from moe_jax.checkpoints.tensors import INTEGERS, Tensors
 from moe_jax.experts import Experts
 from moe_jax.quant.array import QuantizedArray
 from moe_jax.quant.schemes import SCHEMES
@@ -34,9 +34,6 @@ Shape = tuple[int, ...]
 Assemble = Callable[[int, Callable[[range], Experts]], Experts]
 
 ROUTED = ("w13", "w2", "b13", "b2")
-
-# Entries with a gate half and an up half, and the axis on which `MoE` keeps the two.
-_HALVES_AXIS = {"w13": 1, "b13": 1, "shared_w13": 0}
 
 # The entries that may be quantised. The experts stay so, and the small gates are dequantised.
 _EXPERT_PAIRS = (("w13", "w2"), ("shared_w13", "shared_w2"))
@@ -74,7 +71,7 @@ def read_layer(
         if entry == "hash_table":
             return _read_hash_table(tensors, found[0], shape, spec.num_experts)
         if encoding is None:
-            array = _read_entry(tensors, entry, found, shape, family, experts)
+            array = read_floats(tensors, entry, found, shape, family, experts)
         else:
             quantized = read_quantized(tensors, found, shape, encoding, family, experts)
             if entry not in _GATES:
@@ -146,48 +143,6 @@ def _check_nothing_is_left(tensors: Tensors, prefix: str, elsewhere: set[int]) -
             f"The checkpoint has tensors with no place in the layer that {CONFIG} describes: "
             f"{listed(unknown)}. Leaving them out could change the result."
         )
-
-
-def _read_entry(
-    tensors: Tensors,
-    entry: str,
-    patterns: list[str],
-    shape: Shape,
-    family: Family,
-    experts: range | None,
-) -> np.ndarray:
-    """An entry of the state; of a routed one, only the part for `experts`."""
-
-    def read(pattern: str, shape: Shape) -> np.ndarray:
-        if experts is None:
-            return tensors.read(pattern, shape)
-        transposed = family.transposed and entry in ("w13", "w2")
-        return _read_experts(tensors, pattern, shape, transposed, experts)
-
-    if not (family.gated and entry in _HALVES_AXIS):
-        return read(patterns[0], shape)
-
-    axis = _HALVES_AXIS[entry]
-    before, (rows, *after) = shape[:axis], shape[axis + 1 :]
-    if len(patterns) == 2:
-        half = (*before, rows, *after)
-        return np.stack([read(name, half) for name in patterns], axis)
-    joined = read(patterns[0], (*before, 2 * rows, *after))
-    before = joined.shape[:axis]
-    if family.interleaved:
-        return joined.reshape(*before, rows, 2, *after).swapaxes(axis, axis + 1)
-    return joined.reshape(*before, 2, rows, *after)
-
-
-def _read_experts(
-    tensors: Tensors, pattern: str, shape: Shape, transposed: bool, experts: range
-) -> np.ndarray:
-    """One tensor, or one per expert. The latter are [outputs, inputs] in every family."""
-    if is_per_expert(pattern):
-        return np.stack([tensors.read(pattern.format(e=e), shape[1:]) for e in experts])
-    stored = (shape[0], shape[2], shape[1]) if transposed else shape
-    stack = tensors.view(pattern, stored, FLOATS)[experts.start : experts.stop].copy()
-    return stack.swapaxes(1, 2) if transposed else stack
 
 
 def _read_hash_table(tensors: Tensors, name: str, shape: Shape, num_experts: int) -> np.ndarray:
