@@ -10,6 +10,17 @@ from moe_jax.device import device_of
 os.environ.setdefault("XLA_PYTHON_CLIENT_ALLOCATOR", "platform")
 jax.config.update("jax_num_cpu_devices", 8)
 
+# On a CPU the tests spend most of their time generating machine code that runs once. Set through
+# the environment, the flags reach child processes too, and `XLA_FLAGS= make test` leaves them out.
+# The price: a loop rewrites all of its stacked output in every step, so keep long loops narrow.
+QUICK_COMPILES = (
+    "--xla_backend_optimization_level=0",
+    "--xla_llvm_disable_expensive_passes=true",
+    "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters=1",
+)
+if os.environ.get("JAX_PLATFORMS") == "cpu":
+    os.environ.setdefault("XLA_FLAGS", " ".join(QUICK_COMPILES))
+
 
 def pytest_runtest_setup(item):
     is_for_triton = item.get_closest_marker("triton")

@@ -17,15 +17,6 @@ mlir.register_lowering(
 
 
 @pytest.fixture(autouse=True)
-def quick_compiles(request):
-    """On a CPU these tests spend their time in LLVM, whose optimisations they do not need."""
-    before = jax.config.read("jax_disable_most_optimizations")
-    jax.config.update("jax_disable_most_optimizations", not request.node.get_closest_marker("gpu"))
-    yield
-    jax.config.update("jax_disable_most_optimizations", before)
-
-
-@pytest.fixture(autouse=True)
 def poisoned_buffers(monkeypatch):
     """Fresh memory is often zero, which would hide a read of an unwritten row."""
 
