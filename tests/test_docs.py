@@ -20,7 +20,8 @@ def examples(page):
 
 
 def anchors(page):
-    headings = re.findall(r"^#+ (.+)$", page.read_text("utf-8"), re.M)
+    without_targets = re.sub(r"\]\([^)]*\)", "]", page.read_text("utf-8"))
+    headings = re.findall(r"^#+ (.+)$", without_targets, re.M)
     return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
