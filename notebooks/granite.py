@@ -118,7 +118,9 @@ class Granite(nnx.Module):
 
     def __init__(self, dtype: Dtype = jnp.bfloat16, backend: str = "auto") -> None:
         self.config = config = Config.read(Path(hf_hub_download(MODEL, "config.json")))
-        self.tokenizer = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json"))
+        tokenizer = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json"))
+        # From tokenizers 1.0 on, only a compiled one encodes. transformers still installs 0.x.
+        self.tokenizer = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
         with safe_open(hf_hub_download(MODEL, "model.safetensors"), "flax") as tensors:
 
             def read(name: str) -> nnx.Param:
