@@ -27,9 +27,10 @@ test-real: .venv-real/real.stamp
 	.venv-real/bin/pytest -m real_model $(ARGS)
 
 # Runs every cell and stops at the first error. The stored outputs stay as they are.
+# QUICK_NOTEBOOKS makes the Granite notebook generate two tokens and quantise in one scheme.
 NOTEBOOKS ?= $(wildcard notebooks/*.ipynb)
 notebooks: .venv/dev.stamp
-	JAX_PLATFORMS=cpu $(BIN)/jupyter-execute --timeout 600 $(ARGS) $(NOTEBOOKS)
+	JAX_PLATFORMS=cpu QUICK_NOTEBOOKS=1 $(BIN)/jupyter-execute --timeout 600 $(ARGS) $(NOTEBOOKS)
 
 lint: .venv/dev.stamp
 	$(BIN)/ruff check .
