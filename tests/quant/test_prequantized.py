@@ -110,3 +110,14 @@ def test_a_block_that_spans_gate_and_up_is_refused():
 def test_data_that_does_not_fit_is_named(data, steps, scheme, options, complaint):
     with pytest.raises((TypeError, ValueError), match=complaint):
         quantized_array(data, steps, scheme, **options)
+
+
+def test_an_empty_int8_block_loses_its_scale():
+    data, given = codes(100, E, 130, 200).astype(np.int8) + 1, scales(E, 2, 2)
+    data[1, 128:, :128] = 0
+    expected = given.copy()
+    expected[1, 1, 0] = 0
+
+    array = quantized_array(data, given, "int8_block")
+
+    np.testing.assert_array_equal(array.scales.mT, expected)
