@@ -4,10 +4,11 @@ Pallas is imported only where needed, since the XLA backend must load without it
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
-from jax.extend.core import Primitive
+from jax.extend.core import Primitive, jaxpr_as_fun
 from jax.interpreters import ad
 from jaxtyping import Array
 
@@ -49,25 +50,40 @@ def store_despite_conflicts(ref: Any, value: Array) -> None:
         ref[...] = value
 
 
-def arrive_after_copies(barriers: Any, index: Array) -> None:
-    """Arrive on `barriers[index]` once each lane's `cp.async` copies have landed."""
-    _arrival_primitive().bind(barriers, index)
+def without_state(function: Callable[[], Any]) -> Any:
+    """Call a function that makes refs of its own. Transforms around it then see a pure one."""
+    from jax._src.state.discharge import discharge_state
+
+    stateful, shapes = jax.make_jaxpr(function, return_shape=True)()
+    return jax.tree.unflatten(jax.tree.structure(shapes), jaxpr_as_fun(discharge_state(stateful))())
+
+
+def tensor_map(launch_context: Any, ref: Any, box: tuple[int, ...], swizzle: int | None) -> Any:
+    """Inside `inline_mgpu`: a pointer to the descriptor with which TMA copies boxes of `ref`."""
+    return launch_context._get_tma_desc(ref, (), None, box, swizzle, None)
+
+
+def barrier_address(barriers: Any, index: Array) -> Array:
+    """The byte at which `barriers[index]` lies in shared memory."""
+    return _barrier_address_primitive().bind(barriers, index)
 
 
 @functools.cache
-def _arrival_primitive() -> Primitive:  # `inline_mgpu` takes no barriers.
-    from jax._src.pallas.mosaic_gpu import core, lowering
+def _barrier_address_primitive() -> Primitive:  # `inline_mgpu` takes no barriers.
+    import jax.experimental.mosaic.gpu as mgpu
+    from jax._src.pallas.mosaic_gpu import lowering
     from jax.experimental.pallas import mosaic_gpu as plgpu
-    from jaxlib.mlir.dialects import nvvm
+    from jaxlib.mlir import ir
+    from jaxlib.mlir.dialects import llvm
 
-    primitive = Primitive("arrive_after_copies")
-    primitive.multiple_results = True
-    primitive.def_effectful_abstract_eval(lambda *_: ((), {core._memory_effect}))
+    primitive = Primitive("barrier_address")
+    primitive.def_abstract_eval(lambda *_: jax.core.ShapedArray((), "int32"))
 
     @lowering.register_lowering_rule(primitive, plgpu.LoweringSemantics.Lane)
-    def lower(_: Any, barriers: Any, index: Any) -> tuple[()]:
-        nvvm.cp_async_mbarrier_arrive(barriers[lowering._as_index(index)].get_ptr(), noinc=True)
-        return ()
+    def lower(_: Any, barriers: Any, index: Any) -> Any:
+        pointer = barriers[lowering._as_index(index)].get_ptr()
+        address = llvm.ptrtoint(ir.IntegerType.get_signless(32), pointer)
+        return mgpu.FragmentedArray.splat(address, (), is_signed=True)
 
     return primitive
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import jax
 import jax.numpy as jnp
@@ -149,6 +149,16 @@ class Steps(Protocol):
         self, rows: Float[Array, "n N"], source: Float[Array, "_ H"], order: Order, transpose: bool
     ) -> Float[Array, "E N H"]:
         """For each expert, its rows transposed times its source; [E, H, N] with `transpose`."""
+
+
+@runtime_checkable
+class Combiner(Protocol):
+    """Steps that do not leave the weighted sum to XLA."""
+
+    def combine(
+        self, answers: Float[Array, "n H"], order: Order, weights: Float[Array, "T k"] | None
+    ) -> Float[Array, "T H"]:
+        """The sum of the rows of each token's routed slots, times their weights if given."""
 
 
 class Tuner(Protocol):

@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from moe_jax.backends.base import Options, Order, Steps
+from moe_jax.backends.base import Combiner, Options, Order, Steps
 from moe_jax.experts import Experts, as_dense
 from moe_jax.plan import collect, take_rows
 from moe_jax.routing.record import Routing, checked_ids
@@ -42,7 +42,7 @@ def forward(
     order = steps.sort(routing.ids, experts)
     a, hidden = steps.up(x, order, experts, options.activation, before, keep_hidden)
     answers = steps.project(a, order, experts.w2, experts.b2, transpose=True)
-    return collect(answers, order.slot_rows, after, combine=options.combine), Saved(order, hidden)
+    return _collect(steps, answers, order, after, options.combine), Saved(order, hidden)
 
 
 def backward(
@@ -66,7 +66,7 @@ def backward(
     if "x" in wanted:
         matrices = w13.reshape(len(w13), -1, x.shape[1])
         rows = steps.project(dh, order, matrices, None, transpose=False)
-        grads["x"] = collect(rows, order.slot_rows, None, combine=True)
+        grads["x"] = _collect(steps, rows, order, None, combine=True)
     if "weights" in wanted:
         grads["weights"] = take_rows(dweight, order.slot_rows)
         if experts.b2 is not None and not options.weight_on_input:
@@ -86,6 +86,14 @@ def backward(
         sums = steps.outer(factors, source, order, transpose=False)
         grads["b2"] = sums[:, 0].astype(experts.b2.dtype)
     return grads
+
+
+def _collect(
+    steps: Steps, rows: Float[Array, "n H"], order: Order, weights: Array | None, combine: bool
+) -> Float[Array, "T *k H"]:
+    if combine and isinstance(steps, Combiner):
+        return steps.combine(rows, order, weights)
+    return collect(rows, order.slot_rows, weights, combine=combine)
 
 
 def _bias_share(

@@ -94,7 +94,8 @@ def project(product: BlockScaledProduct, bias: Bias) -> Float[Array, "n parts*N"
     shape = (product.rows.size, *product.shape[1:3])
     outputs = {"out": jax.ShapeDtypeStruct(shape, product.dtype)}
     epilogue = Epilogue(bias_input(bias), outputs, staging, lambda _: product.blocks, compute, send)
-    return run_product("project_in_blocks", product, epilogue)["out"].reshape(shape[0], -1)
+    arrays = run_product("project_in_blocks", product, epilogue, follows=True)
+    return arrays["out"].reshape(shape[0], -1)
 
 
 def _affine(

@@ -15,16 +15,17 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jaxtyping import Array, Float
 
-from moe_jax.backends.mosaic import gather
+from moe_jax.backends.mosaic import gather, lanes
 from moe_jax.backends.mosaic.block_sums import InPlace, Line, Totals, end_turns
 from moe_jax.backends.mosaic.dense import DenseProduct
 from moe_jax.backends.mosaic.jobs import Job
-from moe_jax.backends.mosaic.lanes import Ref, Scalar, div, rem
+from moe_jax.backends.mosaic.lanes import WARP, Ref, Scalar, div, rem
 from moe_jax.backends.mosaic.launch import Refs
 from moe_jax.backends.mosaic.product import Loads, SumsOf, load_along
 from moe_jax.backends.mosaic.ring import Fill, multiply
 from moe_jax.backends.mosaic.smem import SLAB, Buffer
 from moe_jax.backends.mosaic.wgmma import Operand
+from moe_jax.compat import interpreting
 from moe_jax.quant.schemes import BLOCK_SIDE
 
 SHARE = 64  # A consumer's rows.
@@ -75,6 +76,7 @@ class BlockScaledProduct(DenseProduct):
                 "scales_smem": Buffer((lines, self.tiles.consumers * SHARE), jnp.float32),
                 "block_scales_smem": Buffer((lines, self.blocks), jnp.float32),
             },
+            scratch={"ones_smem": Buffer((WARP,), jnp.int32)},
             # If rows are gathered, the scales land with them.
             arrivals=loads.arrivals + (self.rows.row_slots is None),
         )
@@ -104,7 +106,7 @@ class BlockScaledProduct(DenseProduct):
                     (refs.matrix_scales_gmem, by_block, blocks, refs.block_scales_smem),
                 ):
                     gather.copy_words(source, words, group * stride, buffer, slot, line)
-            if refs.row_slots_gmem is None:
+            if self.rows.row_slots is None:
                 gather.arrive_when_copied(refs.ring.full, slot)
 
         return fill
@@ -114,6 +116,9 @@ class BlockScaledProduct(DenseProduct):
         ring, steps = refs.ring, self.steps(job)
         working = jnp.where(self.span(refs, job)[1] > 0, steps, 0)
         place = jnp.where((job.rows > SHARE) & (steps > 0), refs.consumer, -1)
+
+        is_integer = self.data.dtype == jnp.int8
+        ones_smem = _set_all_bits(refs.ones_smem) if is_integer else None
 
         def idle(_: Scalar, slot: Scalar) -> Scalar:
             ring.await_full(slot)
@@ -127,11 +132,11 @@ class BlockScaledProduct(DenseProduct):
                 operands = self._operands(refs, slot, line)
                 done = release if line == 0 else lambda: None
                 zero = jnp.minimum(job.rows, 0)
-                sums = sums.add(Line(*operands, scales, step + line, zero, place, done))
+                sums = sums.add(Line(*operands, scales, step + line, zero, place, ones_smem, done))
             return sums
 
         lax.fori_loop(working, steps, idle, slot)
-        kind = Totals if self.data.dtype == jnp.int8 else InPlace
+        kind = Totals if is_integer else InPlace
         sums = multiply(ring, working, slot, issue, kind.empty(self.blocks, self.block_width))
         end_turns(place)
         offsets = range(0, self.block_width, SLAB)
@@ -146,3 +151,11 @@ class BlockScaledProduct(DenseProduct):
         by_row = self.own_values(refs, refs.scales_smem.at[slot, line])
         scale = refs.block_scales_smem[slot, line, block]
         return by_row * jnp.where(jnp.abs(scale) < _SMALLEST_SCALE, _SMALLEST_SCALE, scale)
+
+
+def _set_all_bits(words_smem: Ref) -> Ref:
+    """Each warp writes every word, so none waits for another."""
+    if not interpreting():
+        words_smem[rem(lanes.thread_index(), WARP)] = jnp.int32(-1)
+        lanes.fence_proxies()
+    return words_smem

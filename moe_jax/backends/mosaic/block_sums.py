@@ -2,7 +2,8 @@
 
 fp8 sums stay in the accumulators, in units of the latest line's scale, and are converted before
 the next line is added. int8 sums are integers and cannot be converted, so each line's product is
-scaled and added to a float32 total, a block at a time.
+scaled and added to a float32 total, a block at a time. Converting it would take longer than a
+fifth wgmma, which lifts it above zero: then its bits are those of a denormal float already.
 
 Either way a consumer alternates between a wgmma and plain arithmetic. Two consumers take turns,
 so that the tensor cores always have work: left alone, they fall into step.
@@ -18,7 +19,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
 from moe_jax.backends.mosaic import lanes, wgmma
-from moe_jax.backends.mosaic.lanes import Scalar
+from moe_jax.backends.mosaic.lanes import Ref, Scalar
 from moe_jax.backends.mosaic.product import spread
 from moe_jax.backends.mosaic.smem import SLAB
 from moe_jax.backends.mosaic.wgmma import Operand, Sums
@@ -26,6 +27,7 @@ from moe_jax.compat import interpreting
 
 _FIRST_BARRIER = 8  # Mosaic uses one for each warpgroup, from 1.
 _BOTH = 2 * lanes.WARPGROUP  # The threads that meet at one.
+_GAIN = 2.0**88  # On the scales of int8 products, which may therefore reach 2^40.
 
 ByRow = Float[Array, " 64"]
 
@@ -39,6 +41,7 @@ class Line(NamedTuple):
         step: zero for the first term.
         zero: always zero, which the compiler cannot know.
         place: 0 for the consumer that goes first, 1 for the second, and -1 for a lone one.
+        ones_smem: for int8, a line with all bits set.
         release: to be called once the term before has been summed.
     """
 
@@ -48,6 +51,7 @@ class Line(NamedTuple):
     step: Scalar
     zero: Scalar
     place: Scalar
+    ones_smem: Ref | None
     release: Callable[[], None]
 
 
@@ -59,8 +63,8 @@ class InPlace(NamedTuple):
 
     @staticmethod
     def empty(blocks: int, width: int) -> "InPlace":
-        ones = plgpu.layout_cast(jnp.ones(SLAB, jnp.float32), plgpu.Layout.WGMMA.reduce(1))
-        return InPlace([wgmma.blank(width, jnp.float32) for _ in range(blocks)], [ones] * blocks)
+        sums = [wgmma.blank(width, jnp.float32) for _ in range(blocks)]
+        return InPlace(sums, [_for_every_row(1)] * blocks)
 
     def add(self, line: Line) -> "InPlace":
         units = [line.scales(block) for block in range(len(self.units))]
@@ -81,30 +85,50 @@ class InPlace(NamedTuple):
 
 
 class Totals(NamedTuple):
-    """The float32 totals of int8 products."""
+    """The float32 totals of lifted int8 products, and of their lifts alone."""
 
     totals: list[Sums]  # For each block.
+    lifts: list[ByRow]
     product: Sums  # Handed on, though overwritten, or ptxas would start the next early and spill.
 
     @staticmethod
     def empty(blocks: int, width: int) -> "Totals":
-        return Totals([wgmma.zeros(width)] * blocks, wgmma.blank(width, jnp.int32))
+        totals, lifts = [wgmma.zeros(width)] * blocks, [_for_every_row(0)] * blocks
+        return Totals(totals, lifts, wgmma.blank(width, jnp.int32))
 
     def add(self, line: Line) -> "Totals":
         line.release()
         totals, product = [], self.product
-        scales = lax.optimization_barrier(list(map(line.scales, range(len(self.totals)))))
+        scales = lax.optimization_barrier([line.scales(i) * _GAIN for i in range(len(self.totals))])
         for block, (total, weights) in enumerate(zip(self.totals, line.weights, strict=True)):
             with _in_turn(line, line.step + block == 0):
-                product = wgmma.start(product, line.rows, weights, line.zero)
+                product = wgmma.start(product, line.rows, weights, line.zero, None, line.ones_smem)
             product = wgmma.finish(product)
-            scaled = _times(product.astype(jnp.float32), scales[block])
             # There are registers for only one product, so it must be used up before the next.
-            totals.append(lax.optimization_barrier(total + scaled))
-        return Totals(totals, product)
+            totals.append(lax.optimization_barrier(total + _times(_tiny(product), scales[block])))
+        lift = _tiny(line.zero + wgmma.LIFT)
+        lifts = [old + lift * scale for old, scale in zip(self.lifts, scales, strict=True)]
+        return Totals(totals, lifts, product)
 
     def result(self) -> list[Sums]:
-        return self.totals
+        factor, pairs = 1 / (_GAIN * _unit()), zip(self.totals, self.lifts, strict=True)
+        return [(total - spread(lift, total.shape, 0)) * factor for total, lift in pairs]
+
+
+def _unit() -> float:
+    """The smallest denormal, which a GPU keeps and a CPU may flush."""
+    return 2.0**-126 if interpreting() else 2.0**-149
+
+
+def _tiny(integers: Array) -> Array:
+    """`integers · _unit()` as float32, if they are neither negative nor above 2^23."""
+    if interpreting():
+        return integers.astype(jnp.float32) * _unit()
+    return lax.bitcast_convert_type(integers, jnp.float32)
+
+
+def _for_every_row(value: float) -> ByRow:
+    return plgpu.layout_cast(jnp.full(SLAB, value, jnp.float32), plgpu.Layout.WGMMA.reduce(1))
 
 
 @contextlib.contextmanager

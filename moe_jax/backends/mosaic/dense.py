@@ -8,7 +8,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array
 
-from moe_jax.backends.mosaic import wgmma
+from moe_jax.backends.mosaic import tma, wgmma
 from moe_jax.backends.mosaic.jobs import Job
 from moe_jax.backends.mosaic.lanes import Scalar
 from moe_jax.backends.mosaic.launch import Refs
@@ -37,16 +37,14 @@ class DenseProduct(Product):
 
     def start_job(self, refs: Refs, job: Job, box: Scalar) -> Fill:
         features, depth = pl.ds(job.column * self.width, self.width), line_width(self.data.dtype)
+        once = self.reads_weights_once
 
         def fill(step: Scalar, slot: Scalar) -> None:
             for part, line in itertools.product(range(self.parts), range(self.lines_per_step)):
                 inputs = pl.ds((step * self.lines_per_step + line) * depth, depth)
                 lines = pl.ds(self.weights_line(line, part * self.width), self.width)
-                plgpu.copy_gmem_to_smem(
-                    refs.matrices_gmem.at[job.expert, part, features, inputs],
-                    refs.lines_smem.at[slot, lines],
-                    refs.ring.full.at[slot],
-                )
+                index, place = (job.expert, part, features, inputs), refs.lines_smem.at[slot, lines]
+                tma.load(refs.matrices_gmem, index, place, refs.ring.full, slot, once=once)
 
         return fill
 

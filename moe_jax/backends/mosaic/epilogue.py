@@ -7,17 +7,15 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array
 
-from moe_jax.backends.mosaic import gather
 from moe_jax.backends.mosaic.jobs import Job
 from moe_jax.backends.mosaic.lanes import Scalar, ceil_div
 from moe_jax.backends.mosaic.launch import Refs
+from moe_jax.backends.mosaic.loading import load_job, row_arrivals
 from moe_jax.backends.mosaic.pipeline import Memory, Program, run_pipeline
 from moe_jax.backends.mosaic.product import Product, mailed_values
-from moe_jax.backends.mosaic.ring import feed
-from moe_jax.backends.mosaic.smem import Buffer, Lines, line_width
+from moe_jax.backends.mosaic.smem import Buffer, Lines
 from moe_jax.backends.mosaic.staging import Staging, Target, lent_stage
 from moe_jax.backends.mosaic.tiles import GRANULE
 
@@ -85,14 +83,25 @@ def in_chunks(product: Product, pieces: int) -> Chunks:
     return Chunks(product, Staging(pieces, pl.cdiv(granules, turns) * GRANULE))
 
 
-def run_product(name: str, product: Product, epilogue: Epilogue) -> dict[str, Any]:
+def run_product(
+    name: str, product: Product, epilogue: Epilogue, *, follows: bool = False
+) -> dict[str, Any]:
+    """A kernel that `follows` another starts with the rows that it wrote last, and left in L2."""
     tiles, rows, schedule, loads = product.tiles, product.rows, product.schedule, product.loads()
+
+    def job_count(refs: Refs) -> Scalar:
+        return schedule.tile_count(refs) * product.columns
+
+    def locate(refs: Refs, number: Scalar) -> Job:
+        number = jnp.maximum(job_count(refs) - 1 - number, 0) if follows else number
+        return schedule.locate(refs, number, product.columns, product.granule)
+
     program = Program(
-        job_count=lambda refs: schedule.tile_count(refs) * product.columns,
-        locate=lambda refs, number: schedule.locate(refs, number, product.columns, product.granule),
+        job_count=job_count,
+        locate=locate,
         steps=product.steps,
         turns=epilogue.turns,
-        load=functools.partial(_load, product),
+        load=functools.partial(load_job, product),
         compute=epilogue.compute,
         send=epilogue.send,
         annotate=product.annotate,
@@ -107,34 +116,9 @@ def run_product(name: str, product: Product, epilogue: Epilogue) -> dict[str, An
         outputs=epilogue.outputs,
         lines=Lines(lines, rows.source.dtype, result.dtype),
         stage=loads.stage | (epilogue.stage or {}),
-        arrivals=loads.arrivals + (product.lines_per_step if rows.row_slots is None else 1),
+        arrivals=loads.arrivals + row_arrivals(product),
         notes=0 if rows.row_slots is None else tiles.height,
         scratch=loads.scratch | mailed,
     )
-    return run_pipeline(name, program, memory, tiles, schedule.most_tiles * product.columns)
-
-
-def _load(product: Product, refs: Refs, job: Job, box: Scalar, slot: Scalar) -> None:
-    height, count = product.tiles.height, product.lines_per_step
-    width, is_gathered = line_width(refs.source_gmem.dtype), refs.row_slots_gmem is not None
-    load_weights = product.start_job(refs, job, box)
-    if is_gathered:
-        row_of = functools.partial(product.source_row, refs, job, box)
-        sources = gather.find_rows(row_of, 0, job.rows, height)
-
-    def fill(step: Scalar, slot: Scalar) -> None:
-        load_weights(step, slot)
-        for line in range(count):
-            column, top = (step * count + line) * width, line * height
-            if is_gathered:
-                gather.copy_rows(
-                    refs.source_gmem, sources, column, refs.lines_smem, slot, top, pad=False
-                )
-            else:  # Rows past the tile's last come along, but reach only sums that are not stored.
-                window = refs.source_gmem.at[pl.ds(job.first_row, height), pl.ds(column, width)]
-                place = refs.lines_smem.at[slot, pl.ds(top, height)]
-                plgpu.copy_gmem_to_smem(window, place, refs.ring.full.at[slot])
-        if is_gathered:
-            gather.arrive_when_copied(refs.ring.full, slot)
-
-    feed(refs.ring, product.steps(job), slot, fill)
+    most_jobs = schedule.most_tiles * product.columns
+    return run_pipeline(name, program, memory, tiles, most_jobs, schedule.counters[follows])

@@ -71,11 +71,10 @@ def make_product(
     kind = InputMajorProduct if matrices.ndim == 3 else kind_of(scheme)
     parts = 1 if matrices.ndim == 3 else matrices.shape[1]
     widths = widths_of(scheme, parts, activates)
+    pace = _pace_height(kind, height, rows.size / len(matrices))
     if features is None:
         row_tiles = max(min(rows.size, len(matrices)), rows.size // height)
-        # Unpacking takes longer than reading, so packed tiles are bound by arithmetic sooner.
-        bound = 2 * SLAB if kind is PackedProduct and height > GRANULE else height
-        features = max(widths[0], tile_features(bound, row_tiles, parts * matrices.shape[2], sms))
+        features = max(widths[0], tile_features(pace, row_tiles, parts * matrices.shape[2], sms))
     elif features not in widths:
         raise ValueError(
             f"The mosaic backend's tiles cannot have {features} features here. "
@@ -86,8 +85,17 @@ def make_product(
     else:  # A second consumer doubles the rate at which packed weights are unpacked.
         consumers = 2 if features == WIDEST or kind is PackedProduct else 1
     depth = pl.cdiv(rows.source.shape[1], line_width(rows.source.dtype))
-    tiles = Tiles(height, features, sms, consumers, stage_lines(height, features, depth))
-    return kind(rows, matrices, schedule, tiles, dtype)
+    lines = stage_lines(height, features, depth) if pace <= SLAB else 1
+    return kind(rows, matrices, schedule, Tiles(height, features, sms, consumers, lines), dtype)
+
+
+def _pace_height(kind: type[Product], height: int, mean_rows: float) -> int:
+    """The height by which to tell whether tiles wait for memory or for arithmetic."""
+    if kind is PackedProduct and height > GRANULE:  # Unpacking takes longer than reading.
+        return 2 * SLAB
+    if kind is DenseProduct and mean_rows <= 96:  # Most tiles are far from full.
+        return min(height, SLAB)
+    return height
 
 
 def rows_for(source: Array, matrices: Matrices, is_used: Bool[Array, " M"]) -> Rows:

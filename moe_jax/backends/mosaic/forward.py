@@ -83,7 +83,7 @@ def project(product: Product, bias: Bias) -> Float[Array, "n parts*N"]:
     shape = (product.rows.size, *product.shape[1:3])
     outputs = {"out": jax.ShapeDtypeStruct(shape, product.dtype)}
     epilogue = Epilogue(bias_input(bias), outputs, chunks.staging, chunks.turns, compute, send)
-    return run_product("project", product, epilogue)["out"].reshape(shape[0], -1)
+    return run_product("project", product, epilogue, follows=True)["out"].reshape(shape[0], -1)
 
 
 def activate_slabs(activation: Activation, hidden: list[Array]) -> list[Array]:

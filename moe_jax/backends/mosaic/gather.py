@@ -1,9 +1,9 @@
 """Loading scattered rows into a swizzled tile.
 
-Hopper's TMA cannot gather, so each lane of the producer copies 16-byte pieces with `cp.async`:
-eight lanes to a 128-byte line, and so 16 rows to a pass. Whatever lies past the last
-column is filled with zeros. The copies go through another proxy than wgmma reads, so a consumer
-must fence. In the interpreter, plain indexing stands in.
+Each lane of the producer copies 16-byte pieces with `cp.async`: eight lanes to a 128-byte line,
+and so 16 rows to a pass. Whatever lies past the last column is filled with zeros. The copies go
+through another proxy than wgmma reads, so a consumer must fence. In the interpreter, plain
+indexing stands in.
 """
 
 from collections.abc import Callable
@@ -23,14 +23,6 @@ _PIECE = 16  # bytes
 _NO_ROW = -1
 
 RowOf = Callable[[Scalar], Scalar]
-
-
-def source_row(row_slots_gmem: Ref | None, source_gmem: Ref) -> RowOf:
-    """Finds a sorted row in a source that has a row for each token or slot, or is sorted too."""
-    if row_slots_gmem is None:
-        return lambda row: row
-    slots_per_row = row_slots_gmem.shape[0] // source_gmem.shape[0]
-    return lambda row: div(row_slots_gmem[row], slots_per_row)
 
 
 def find_rows(row_of: RowOf, first: Scalar | int, count: Scalar, height: int) -> list[Scalar]:
@@ -117,7 +109,8 @@ def arrive_when_copied(barriers: Ref, slot: Scalar) -> None:
         plgpu.commit_smem()
         plgpu.barrier_arrive(barriers.at[slot])
     else:
-        compat.arrive_after_copies(barriers, slot)
+        address = compat.barrier_address(barriers, slot)
+        lanes.ptx("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [$0];", address)
 
 
 def _lane() -> Scalar:

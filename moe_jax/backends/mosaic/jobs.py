@@ -12,11 +12,9 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from moe_jax.backends.mosaic import lanes
 from moe_jax.backends.mosaic.lanes import Ref, Scalar, rem
-from moe_jax.compat import interpreting
 
 
 class Job(NamedTuple):
@@ -28,27 +26,25 @@ class Job(NamedTuple):
     column: Scalar  # Which of the tiles that share those rows.
 
 
-# Given the number of the block's last job or -1, how many there are, and a word of shared memory.
-NextJob = Callable[[Scalar, Scalar, Ref], Scalar]
+# Given the number of the block's last job or -1, and a word of shared memory.
+NextJob = Callable[[Scalar, Ref], Scalar]
 
-# Every job draws one ticket, so a counter that wraps round at their number ends at zero again.
 _DRAW = """{
     .reg .pred mine;
     setp.eq.s32 mine, $1, 0;
     mov.b32 $0, 0;
-    @mine atom.relaxed.gpu.inc.u32 $0, [$3], $2;
+    @mine atom.relaxed.gpu.add.u32 $0, [$2], 1;
 }"""
 
 
-def job_queue(blocks: int, is_shared: bool) -> NextJob:
-    """Block b starts with job b. If they are shared, it draws the rest from a counter."""
-    if not is_shared or interpreting():
-        return lambda last, *_: jnp.where(last < 0, lax.axis_index("block"), last + blocks)
-    counter = pl.get_global(plgpu.SemaphoreType.REGULAR((1,)))
+def job_queue(blocks: int, counter: Ref | None) -> NextJob:
+    """Block b starts with job b. Given a counter, it draws the rest from that."""
+    if counter is None:
+        return lambda last, _: jnp.where(last < 0, lax.axis_index("block"), last + blocks)
 
-    def draw(count: Scalar, ticket_smem: Ref) -> Scalar:
+    def draw(ticket_smem: Ref) -> Scalar:
         lane = rem(lanes.thread_index(), lanes.WARPGROUP)
-        (ticket,) = lanes.ptx(_DRAW, lane, count - 1, address_of=counter, results=1, writes=True)
+        (ticket,) = lanes.ptx(_DRAW, lane, address_of=counter, results=1, writes=True)
 
         @pl.when(lane == 0)
         def _tell_the_others() -> None:
@@ -57,8 +53,8 @@ def job_queue(blocks: int, is_shared: bool) -> NextJob:
         lanes.sync_warpgroup()
         return jnp.int32(blocks) + ticket_smem[0]
 
-    def next_job(last: Scalar, count: Scalar, ticket_smem: Ref) -> Scalar:
+    def next_job(last: Scalar, ticket_smem: Ref) -> Scalar:
         first = lax.axis_index("block")
-        return lax.cond(last < 0, lambda: first, lambda: draw(count, ticket_smem))
+        return lax.cond(last < 0, lambda: first, lambda: draw(ticket_smem))
 
     return next_job

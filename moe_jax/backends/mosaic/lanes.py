@@ -7,7 +7,7 @@ be equal but does not rely on it, so scalar arithmetic, loads and stores that st
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.experimental.mosaic.gpu as mgpu
 import jax.numpy as jnp
@@ -20,7 +20,7 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm, vector
 from jaxtyping import Array, Float, Int
 
-from moe_jax.compat import interpreting, read_only_ref_type
+from moe_jax.compat import interpreting, read_only_ref_type, tensor_map
 
 WARP = 32
 WARPGROUP = 128
@@ -33,10 +33,18 @@ SCALAR = plgpu.Layout.WG_SPLAT(())
 _INTEGER = plgpu.ShapeDtypeStruct((), jnp.int32, layout=SCALAR)
 
 
+class Boxes(NamedTuple):
+    """A global array as TMA copies it. Its address is that of its descriptor."""
+
+    array: Ref
+    shape: tuple[int, ...]
+    swizzle: int | None
+
+
 def ptx(
     text: str,
     *operands: Scalar | int,
-    address_of: Ref = None,
+    address_of: Ref | Boxes = None,
     results: int = 0,
     writes: bool = False,
 ) -> list[Scalar]:
@@ -44,8 +52,13 @@ def ptx(
     operands, and last the address of a global array, which it `writes` or only reads.
     """
 
-    def emit(_: Any, scalars: list[Any], refs: list[Any]) -> list[Any]:
-        inputs = *_registers(scalars), *(_address(ref, 64) for ref in refs)
+    def pointer(context: Any, ref: ir.Value) -> ir.Value:
+        if isinstance(address_of, Boxes):
+            return tensor_map(context, ref, address_of.shape, address_of.swizzle)
+        return utils.memref_ptr(ref)
+
+    def emit(context: Any, scalars: list[Any], refs: list[Any]) -> list[Any]:
+        inputs = *_registers(scalars), *(_address(pointer(context, ref), 64) for ref in refs)
         settings: Any = {"has_side_effects": True, "convergent": True}
         if not results:
             utils.inline_ptx(text, *inputs, **settings)
@@ -53,7 +66,8 @@ def ptx(
         types = [ir.IntegerType.get_signless(32)] * results
         return list(map(_scalar, utils.inline_ptx(text, *inputs, result_types=types, **settings)))
 
-    refs = [] if address_of is None else [address_of]
+    array = address_of.array if isinstance(address_of, Boxes) else address_of
+    refs = [] if array is None else [array]
     ref_type = plgpu.RefType() if writes else read_only_ref_type()
     arg_types = [SCALAR] * len(operands), [ref_type] * len(refs)
     run = plgpu.inline_mgpu(arg_types=arg_types, return_type=[_INTEGER] * results)(emit)
@@ -72,9 +86,9 @@ def ptx_value(text: str, *operands: Scalar | int) -> Scalar:
 
 
 def shared_address(ref: Ref, transforms: tuple[Any, ...] = ()) -> Scalar:
-    """The byte at which a whole buffer starts in shared memory."""
+    """The byte at which a buffer starts in shared memory."""
     find = plgpu.inline_mgpu(arg_types=[plgpu.RefType(transforms)], return_type=_INTEGER)
-    return find(lambda _, ref: _scalar(_address(ref, 32)))(ref)
+    return find(lambda _, ref: _scalar(_address(utils.memref_ptr(ref), 32)))(ref)
 
 
 def thread_index() -> Scalar:
@@ -176,5 +190,5 @@ def _scalar(register: ir.Value) -> Any:
     return mgpu.FragmentedArray.splat(register, (), is_signed=True)
 
 
-def _address(ref: ir.Value, bits: int) -> ir.Value:
-    return llvm.ptrtoint(ir.IntegerType.get_signless(bits), utils.memref_ptr(ref))
+def _address(pointer: ir.Value, bits: int) -> ir.Value:
+    return llvm.ptrtoint(ir.IntegerType.get_signless(bits), pointer)

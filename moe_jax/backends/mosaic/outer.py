@@ -91,7 +91,8 @@ def outer(
         notes=0,
         scratch={},
     )
-    return run_pipeline("outer", program, memory, tiles, experts * per_expert)["out"]
+    counter = jnp.zeros(1, jnp.int32)
+    return run_pipeline("outer", program, memory, tiles, experts * per_expert, counter)["out"]
 
 
 def _steps(job: Job) -> Scalar:
@@ -105,7 +106,12 @@ def _offset(refs: Refs, tiles: Tiles, slab: Scalar | int) -> Scalar:
 
 def _load(refs: Refs, tiles: Tiles, job: Job, corner: Corner, slot: Scalar) -> None:
     """A stage holds 64 lines for each slab of the rows, and then for each slab of the source."""
-    row_of = gather.source_row(refs.row_slots_gmem, refs.source_gmem)
+
+    def row_of(row: Scalar) -> Scalar:
+        if refs.row_slots_gmem is None:
+            return row
+        slots_per_row = refs.row_slots_gmem.shape[0] // refs.source_gmem.shape[0]
+        return div(refs.row_slots_gmem[row], slots_per_row)
 
     def one_step(step: Scalar, slot: Scalar) -> Scalar:
         first, left = job.first_row + step * SLAB, job.rows - step * SLAB
@@ -145,7 +151,7 @@ def _sum(refs: Refs, tiles: Tiles, job: Job, corner: Corner, slot: Scalar) -> li
     columns = jnp.minimum(tiles.height, refs.source_gmem.shape[1] - corner[1])
     widths = range(SLAB, tiles.height + 1, SLAB)
     inside = [corner[0] + offset < refs.rows_gmem.shape[1] for offset in offsets]
-    extents = [wgmma.covering(jnp.where(flag, columns, 0), widths) for flag in inside]
+    extents = [wgmma.Extent(widths, jnp.where(flag, columns, 0)) for flag in inside]
 
     def issue(
         sums: list[Sums], step: Scalar, slot: Scalar, release: Callable[[], None]

@@ -7,7 +7,8 @@ the weights never exist unpacked in any memory.
 
 import dataclasses
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import ClassVar
 
 import jax.numpy as jnp
 from jax import lax
@@ -15,7 +16,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
-from moe_jax.backends.mosaic import wgmma
+from moe_jax.backends.mosaic import tma, wgmma
 from moe_jax.backends.mosaic.jobs import Job
 from moe_jax.backends.mosaic.lanes import Ref, Scalar, div
 from moe_jax.backends.mosaic.launch import Refs
@@ -29,6 +30,7 @@ from moe_jax.backends.mosaic.product import (
 )
 from moe_jax.backends.mosaic.ring import Fill
 from moe_jax.backends.mosaic.smem import SLAB, Buffer
+from moe_jax.backends.mosaic.tiles import GRANULE, HEIGHTS
 from moe_jax.backends.mosaic.unpack import recipe, unpack_slab
 from moe_jax.backends.mosaic.wgmma import Sums
 from moe_jax.quant.packing import TILE
@@ -42,20 +44,20 @@ _SCALE_GAIN = 2.0**64
 
 @dataclasses.dataclass(frozen=True)
 class PackedProduct(Product):
+    granule: ClassVar[int] = GRANULE
+    heights: ClassVar[Sequence[int]] = range(32, HEIGHTS[-1] + 1, granule)
+
     @property
     def lines_per_step(self) -> int:
-        """Short tiles go further at each step, so that a stage is worth its barriers."""
+        """Short tiles go further at each step, since nothing overlaps its first unpacking."""
         depth, group = pl.cdiv(self.shape[3], SLAB), self.matrices.block[1]
         if self.tiles.height > 64:
             return 1
         if self.tiles.height > 32 or self.matrices.bits == 8:
             return 2
-        cuts_a_group = SLAB < group < self.shape[3]
-        return 4 if depth % 4 == 0 else 3 if depth % 3 == 0 and not cuts_a_group else 2
-
-    @property
-    def shortest(self) -> int:
-        return 32
+        groups_span_lines = SLAB < group < self.shape[3]  # A step must not cut those.
+        counts = (4,) if groups_span_lines else (5, 4, 3)
+        return next((count for count in counts if depth % count == 0), 2)
 
     @property
     def group_size(self) -> int:
@@ -80,14 +82,16 @@ class PackedProduct(Product):
     def start_job(self, refs: Refs, job: Job, box: Scalar) -> Fill:
         first, count = job.column * self.width, self.lines_per_step
         down = pl.ds(div(first, _TILE_ROWS), self.width // _TILE_ROWS)
+        parts, words = pl.ds(0, self.parts), pl.ds(0, refs.words_gmem.shape[-1])
         grids = [(refs.steps_gmem, refs.steps_smem)]
         if refs.zeros_gmem is not None:
             grids.append((refs.zeros_gmem, refs.zeros_smem))
 
         def fill(step: Scalar, slot: Scalar) -> None:
             barrier = refs.ring.full.at[slot]
-            window = refs.words_gmem.at[job.expert, :, pl.ds(step * count, count), down]
-            plgpu.copy_gmem_to_smem(window, refs.words_smem.at[slot], barrier)
+            index = job.expert, parts, pl.ds(step * count, count), down, words
+            place, once = refs.words_smem.at[slot], self.reads_weights_once
+            tma.load(refs.words_gmem, index, place, refs.ring.full, slot, swizzled=False, once=once)
             group = div(step * count * SLAB, self.matrices.block[1])
             for grid_gmem, grid_smem in grids:
                 groups = pl.ds(group, grid_smem.shape[2])

@@ -21,7 +21,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jaxtyping import Array
+from jaxtyping import Array, Int
 
 from moe_jax.backends.mosaic.jobs import Job, NextJob, job_queue
 from moe_jax.backends.mosaic.lanes import Scalar
@@ -29,8 +29,9 @@ from moe_jax.backends.mosaic.launch import Refs, launch
 from moe_jax.backends.mosaic.ring import Ring, barriers, feed
 from moe_jax.backends.mosaic.smem import LINE, Buffer, Lines, three_views
 from moe_jax.backends.mosaic.tiles import Tiles
+from moe_jax.compat import interpreting
 
-NOTES = len(Job._fields) + 1  # A mailbox begins with the job, and room for a ticket.
+NOTES = 8  # A mailbox begins with the job and a ticket. The notes start on a multiple of 16 bytes.
 
 _KIB = 1024
 _SHARED_BYTES = 228 * _KIB  # Of a multiprocessor.
@@ -46,7 +47,7 @@ class Program(NamedTuple):
 
     Attributes:
         job_count: the number of jobs.
-        locate: finds the job with a given number.
+        locate: finds the job with a given number, or anything if there is no such job.
         steps, turns: how many stages a job's operands and its results take.
         load(refs, job, box, slot): the producer's work on all the steps. `box` is the mailbox.
         compute(refs, job, box, slot): a consumer's work.
@@ -88,11 +89,17 @@ class Memory(NamedTuple):
 
 
 def run_pipeline(
-    name: str, program: Program, memory: Memory, tiles: Tiles, most_jobs: int
+    name: str,
+    program: Program,
+    memory: Memory,
+    tiles: Tiles,
+    most_jobs: int,
+    counter: Int[Array, " 1"] | None,
 ) -> dict[str, Any]:
-    """Launch `program`, and give its outputs by name."""
+    """Launch `program`, and give its outputs by name. Shared jobs need a `counter` at zero."""
     blocks = min(tiles.blocks, most_jobs)
-    is_shared = tiles.shares_jobs and most_jobs > 2 * blocks
+    if not tiles.shares_jobs or most_jobs <= 2 * blocks or interpreting():
+        counter = None
 
     def kernel(refs: Refs) -> None:
         refs.lines_smem, refs.leaving_smem, refs.results_smem = three_views(refs.lines)
@@ -108,10 +115,10 @@ def run_pipeline(
         @pl.when(role > tiles.consumers)
         def _clerk() -> None:
             _share_registers(tiles, _CLERK)
-            post = functools.partial(_post, refs, program, job_queue(blocks, is_shared))
+            next_job = job_queue(blocks, refs.counter_gmem)
+            post = functools.partial(_post, refs, program, next_job, most_jobs)
             _follow(refs, program, functools.partial(_send, refs, program, tiles), post)
             _await_all(refs.mail)
-            plgpu.wait_smem_to_gmem(0)
 
         @pl.when(role < tiles.consumers)
         def _consumer() -> None:
@@ -119,8 +126,8 @@ def run_pipeline(
             pl.loop(0, refs.ring.size)(refs.ring.release)  # All slots start empty.
             _follow(refs, program, functools.partial(program.compute, refs))
 
-    scratch = _lay_out(memory, tiles)
-    return launch(name, kernel, blocks, tiles.consumers + 2, memory.inputs, memory.outputs, scratch)
+    warpgroups, scratch = tiles.consumers + 2, _lay_out(memory, tiles)
+    return launch(name, kernel, blocks, warpgroups, memory.inputs, memory.outputs, scratch, counter)
 
 
 def _lay_out(memory: Memory, tiles: Tiles) -> dict[str, Any]:
@@ -176,7 +183,9 @@ def _follow(
     refs.mail.release(lax.while_loop(lambda state: state[0], one_job, start)[1])
 
 
-def _post(refs: Refs, program: Program, next_job: NextJob, box: Scalar, last: Scalar) -> Scalar:
+def _post(
+    refs: Refs, program: Program, next_job: NextJob, most_jobs: int, box: Scalar, last: Scalar
+) -> Scalar:
     """Post the job that follows the one numbered `last`, and give its number."""
     count = program.job_count(refs)
 
@@ -186,11 +195,11 @@ def _post(refs: Refs, program: Program, next_job: NextJob, box: Scalar, last: Sc
 
     def post_next() -> Scalar:
         refs.mail.await_empty(box)
-        number = next_job(last, count, refs.mail_smem.at[box, pl.ds(NOTES - 1, 1)])
+        number = next_job(last, refs.mail_smem.at[box, pl.ds(NOTES - 1, 1)])
+        job = program.locate(refs, jnp.minimum(number, most_jobs - 1))  # Need not wait for `count`.
 
         @pl.when(number < count)
         def _job() -> None:
-            job = program.locate(refs, number)
             write(job)
             program.annotate(refs, job, box)
 

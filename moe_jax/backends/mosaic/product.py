@@ -4,14 +4,14 @@
 
 The weights are wgmma's A operand and the rows its B operand, the other way round from a dense
 layer. A has exactly 64 rows, while B may have any multiple of 8, so a tile costs only as many
-rows as it has, rounded up to 16. The results leave transposed, a chunk of rows at a time.
+rows as it has, rounded up a little. The results leave transposed, a chunk of rows at a time.
 
 A stage's lines hold the rows, and after them the weights.
 """
 
 import abc
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import jax.numpy as jnp
@@ -27,7 +27,7 @@ from moe_jax.backends.mosaic.launch import Refs
 from moe_jax.backends.mosaic.pipeline import NOTES
 from moe_jax.backends.mosaic.schedule import Schedule, SlotSchedule
 from moe_jax.backends.mosaic.smem import SLAB, Buffer, line_width
-from moe_jax.backends.mosaic.tiles import GRANULE, Tiles
+from moe_jax.backends.mosaic.tiles import HEIGHTS, Tiles
 from moe_jax.backends.mosaic.wgmma import Sums
 
 # Given some of a tile's rows, their finished float32 sums in each of a consumer's slabs.
@@ -51,6 +51,11 @@ class Rows(NamedTuple):
     @property
     def size(self) -> int:
         return len(self.source if self.row_slots is None else self.row_slots)
+
+    @property
+    def suit_tma(self) -> bool:
+        """Whether TMA can fetch single rows as fast as they are multiplied."""
+        return self.source.dtype.itemsize == 2
 
 
 class Loads(NamedTuple):
@@ -79,7 +84,12 @@ class Product(abc.ABC):
     tiles: Tiles
     dtype: jnp.dtype
 
-    granule: ClassVar[int] = GRANULE  # A group is cut into tiles at multiples of this.
+    # A group is cut into tiles at multiples of this. Tiles that are alike keep pace with each
+    # other, and so find the weights that they share in L2.
+    granule: ClassVar[int] = wgmma.WIDTH_STEP
+    # The heights at which a tile is multiplied. Each takes time to compile, and below the first,
+    # loading the weights takes longer than multiplying them.
+    heights: ClassVar[Sequence[int]] = (64, 96, *range(112, HEIGHTS[-1] + 1, granule))
     feature_axis: ClassVar[int] = 0  # Of the sums.
 
     @abc.abstractmethod
@@ -96,11 +106,16 @@ class Product(abc.ABC):
     def annotate(self, refs: Refs, job: Job, box: Scalar) -> None:
         """Put what the others need to know of each row in the job's mailbox."""
         if self.rows.row_slots is not None:
-            row_of = gather.source_row(refs.row_slots_gmem, refs.source_gmem)
-            post(refs.mail_smem.at[:, NOTES:], job, box, row_of)
+            post(refs.mail_smem.at[:, NOTES:], job, box, self.finder(refs, len(self.rows.source)))
         if self.rows.slot_weights is not None:
-            slot_of = gather.source_row(refs.row_slots_gmem, refs.slot_weights_gmem)
+            slot_of = self.finder(refs, self.rows.size)
             post(refs.weights_smem, job, box, lambda row: refs.slot_weights_gmem[slot_of(row)])
+
+    def finder(self, refs: Refs, entries: int) -> gather.RowOf:
+        """Finds a sorted row in an array with an entry for each token, or for each slot."""
+        if self.rows.row_slots is None:
+            return lambda row: row
+        return lambda row: lanes.div(self.schedule.slot(refs, row), self.rows.size // entries)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -115,9 +130,9 @@ class Product(abc.ABC):
         return self.lines_per_step * self.tiles.height
 
     @property
-    def shortest(self) -> int:
-        """The height below which loading the weights takes longer than multiplying them."""
-        return 64
+    def reads_weights_once(self) -> bool:
+        """Whether the usual group is a single tile."""
+        return self.rows.size < self.shape[0] * self.tiles.height
 
     @property
     def parts(self) -> int:
@@ -165,11 +180,11 @@ class Product(abc.ABC):
 
     def extents(self, refs: Refs, job: Job) -> list[wgmma.Extent | None]:
         """For each slab, the least height that covers the rows; none past the last feature."""
-        heights = range(min(self.shortest, self.tiles.height), self.tiles.height + 1, GRANULE)
-        if len(heights) == 1:
+        heights = [height for height in self.heights if height <= self.tiles.height]
+        if len(heights) <= 1:
             return [None] * self.slabs
         inside = [self.feature(refs, job, slab) < self.shape[2] for slab in range(self.slabs)]
-        return [wgmma.covering(jnp.where(flag, job.rows, 0), heights) for flag in inside]
+        return [wgmma.Extent(heights, jnp.where(flag, job.rows, 0)) for flag in inside]
 
     def accumulate(
         self, refs: Refs, job: Job, slot: Scalar, issue: ring.Issue[list[Sums]]

@@ -14,7 +14,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float, Shaped
 
-from moe_jax.backends.mosaic import lanes
+from moe_jax.backends.mosaic import lanes, vectors
 from moe_jax.backends.mosaic.lanes import WARP, WARPGROUP, Scalar, div, ptx, ptx_value, rem
 from moe_jax.backends.mosaic.launch import Refs, launch
 from moe_jax.quant.codes import SMALLEST_AMAX, limit_of
@@ -46,15 +46,15 @@ def round_rows(
             rem(thread, team),
         )
         columns = [start + rank * _VECTOR for start in range(0, width, team * _VECTOR)]
-        vectors = [_load(refs, row, column) for column in columns]
-        peaks = [_peak(vector) for vector in vectors]
+        pieces = [_load(refs, row, column) for column in columns]
+        peaks = [_peak(vector) for vector in pieces]
         if in_blocks:
             peaks = [_largest_among(peak, BLOCK_SIDE // _VECTOR) for peak in peaks]
         else:
             peaks = [_largest_in_team(refs, functools.reduce(jnp.maximum, peaks), team)] * len(
                 peaks
             )
-        for vector, peak in zip(vectors, peaks, strict=True):
+        for vector, peak in zip(pieces, peaks, strict=True):
             store = functools.partial(
                 _store, refs, row, vector, peak, BLOCK_SIDE if in_blocks else width
             )
@@ -73,18 +73,8 @@ def round_rows(
 
 def _load(refs: Refs, row: Scalar, column: Scalar) -> _Vector:
     rows, columns = refs.source_gmem.shape
-    text = f"""{{
-        .reg .pred inside;
-        .reg .u64 from;
-        setp.lt.s32 inside, $4, {rows};
-        setp.lt.and.s32 inside, $5, {columns}, inside;
-        cvta.to.global.u64 from, $6;
-        mad.wide.u32 from, $4, {2 * columns}, from;
-        mad.wide.u32 from, $5, 2, from;
-        mov.b32 $0, 0; mov.b32 $1, 0; mov.b32 $2, 0; mov.b32 $3, 0;
-        @inside ld.global.v4.b32 {{$0, $1, $2, $3}}, [from];
-    }}"""
-    return _Vector(column, ptx(text, row, column, address_of=refs.source_gmem, results=4))
+    is_inside = (row < rows) & (column < columns)
+    return _Vector(column, vectors.load(refs.source_gmem, row, column, is_inside))
 
 
 def _peak(vector: _Vector) -> Scalar:
@@ -113,7 +103,7 @@ def _largest_in_team(refs: Refs, peak: Scalar, team: int) -> Scalar:
 
 
 def _store(refs: Refs, row: Scalar, vector: _Vector, peak: Scalar, span: int) -> None:
-    source_dtype, (_, width) = refs.source_gmem.dtype, refs.codes_gmem.shape
+    source_dtype = refs.source_gmem.dtype
     largest = lax.bitcast_convert_type(peak.astype(jnp.int16), source_dtype).astype(jnp.float32)
     scale = jnp.maximum(largest, SMALLEST_AMAX) * (1 / limit_of(refs.codes_gmem.dtype))
 
@@ -125,14 +115,7 @@ def _store(refs: Refs, row: Scalar, vector: _Vector, peak: Scalar, span: int) ->
     encode = _encoder(source_dtype, refs.codes_gmem.dtype)
     pairs = [ptx_value(encode, word, factor) for word in vector.words]
     words = [pairs[i] | (pairs[i + 1] << 16) for i in (0, 2)]
-    text = f"""{{
-        .reg .u64 to;
-        cvta.to.global.u64 to, $4;
-        mad.wide.u32 to, $0, {width}, to;
-        mad.wide.u32 to, $1, 1, to;
-        st.global.v2.b32 [to], {{$2, $3}};
-    }}"""
-    ptx(text, row, vector.column, *words, address_of=refs.codes_gmem, writes=True)
+    vectors.store(refs.codes_gmem, row, vector.column, True, words)
 
 
 def _encoder(source_dtype: jnp.dtype, code_dtype: jnp.dtype) -> str:

@@ -8,7 +8,6 @@ import dataclasses
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from moe_jax.backends.mosaic import gather
 from moe_jax.backends.mosaic.dense import DenseProduct
 from moe_jax.backends.mosaic.jobs import Job
 from moe_jax.backends.mosaic.lanes import Scalar
@@ -39,7 +38,7 @@ class RowScaledProduct(DenseProduct):
 
     def annotate(self, refs: Refs, job: Job, box: Scalar) -> None:
         super().annotate(refs, job, box)
-        row_of = gather.source_row(refs.row_slots_gmem, refs.source_gmem)
+        row_of = self.finder(refs, len(self.rows.source))
         post(refs.scales_smem, job, box, lambda row: refs.scales_gmem[0, row_of(row)])
 
     def multiply(self, refs: Refs, job: Job, box: Scalar, slot: Scalar) -> SumsOf:

@@ -31,11 +31,14 @@ class Schedule:
         table: for each row tile, its group's expert, first tile, first row and row count.
             The expert is E for a group that is only to be filled with zeros.
         used: how many tiles there are.
-        has_gaps: whether there may be such groups.
+        counters: zeros from which two kernels draw their jobs. The sort writes them in passing,
+            where XLA would spend a launch on each.
+        has_gaps: whether there may be groups to fill with zeros.
     """
 
     table: Int[Array, "tiles 4"]
     used: Int[Array, " 1"]
+    counters: tuple[Int[Array, " 1"], Int[Array, " 1"]]
     height: int = dataclasses.field(metadata={"static": True})
     has_gaps: bool = dataclasses.field(default=False, metadata={"static": True})
 
@@ -49,6 +52,9 @@ class Schedule:
 
     def tile_count(self, refs: Refs) -> Scalar:
         return refs.used_gmem[0]
+
+    def slot(self, refs: Refs, row: Scalar) -> Scalar:
+        return refs.row_slots_gmem[row]
 
     def locate(self, refs: Refs, number: Scalar, columns: int, granule: int) -> Job:
         """The job with this number, when each row tile has `columns` jobs."""
@@ -73,11 +79,12 @@ class SlotSchedule:
     ids: Int[Array, " n"]
 
     height: ClassVar[int] = GRANULE
+    counters: ClassVar[tuple[None, None]] = (None, None)
     has_gaps: ClassVar[bool] = True  # Where a slot is skipped.
 
     @property
     def inputs(self) -> dict[str, Array | None]:
-        return {"ids": self.ids}
+        return {"ids": self.ids, "row_slots": None}  # XLA would spend a launch on counting to n.
 
     @property
     def most_tiles(self) -> int:
@@ -85,6 +92,9 @@ class SlotSchedule:
 
     def tile_count(self, refs: Refs) -> Scalar:
         return jnp.int32(len(self.ids))
+
+    def slot(self, refs: Refs, row: Scalar) -> Scalar:
+        return row
 
     def locate(self, refs: Refs, number: Scalar, columns: int, granule: int) -> Job:
         slot = div(number, columns)
@@ -104,9 +114,9 @@ def make_schedule(
     tile_bounds = group_bounds(ceil_div(sizes, height))
     groups = jnp.stack([experts, tile_bounds[:-1], bounds[:-1], sizes], axis=1)
     tiles = jnp.arange(most_blocks(rows, len(experts), height))
-    return Schedule(
-        groups.at[group_of(tiles, tile_bounds)].get(mode="clip"), tile_bounds[-1:], height, zeroes
-    )
+    zero = jnp.zeros(1, jnp.int32)
+    table = groups.at[group_of(tiles, tile_bounds)].get(mode="clip")
+    return Schedule(table, tile_bounds[-1:], (zero, zero), height, zeroes)
 
 
 def in_bands(number: Scalar, down: Scalar | int, across: int, band: int) -> tuple[Scalar, Scalar]:

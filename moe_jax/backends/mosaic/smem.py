@@ -13,7 +13,7 @@ from moe_jax.compat import interpreting
 LINE = 128  # The bytes of a swizzled row.
 SLAB = 64  # The features of one wgmma, and the 16-bit elements of a line.
 
-_SWIZZLE = plgpu.SwizzleTransform(LINE)  # type: ignore[abstract]
+SWIZZLE = plgpu.SwizzleTransform(LINE)  # type: ignore[abstract]
 
 
 class Buffer(NamedTuple):
@@ -45,7 +45,7 @@ class Lines(NamedTuple):
         def view(dtype: DTypeLike, tiled: bool) -> Any:
             tiling = [plgpu.TilingTransform((8, line_width(dtype)))] * tiled  # type: ignore[abstract]
             shape = (stages, self.height, line_width(dtype))
-            return plgpu.SMEM(shape, dtype, transforms=(*tiling, _SWIZZLE))
+            return plgpu.SMEM(shape, dtype, transforms=(*tiling, SWIZZLE))
 
         if interpreting():  # The interpreter cannot alias buffers.
             return [view(dtype, True) for dtype in dict.fromkeys([self.operands, self.results])]
@@ -63,4 +63,4 @@ def line_width(dtype: DTypeLike) -> int:
 
 
 def line_address(lines_smem: Ref, slot: Scalar, line: Scalar | int) -> Scalar:
-    return shared_address(lines_smem, (_SWIZZLE,)) + (slot * lines_smem.shape[1] + line) * LINE
+    return shared_address(lines_smem, (SWIZZLE,)) + (slot * lines_smem.shape[1] + line) * LINE

@@ -1,59 +1,53 @@
-"""Sorting the slots by expert, and scheduling their tiles, in one launch.
+"""Sorting the slots by expert, and scheduling their tiles,.
 
-A counting sort. Each block places a run of consecutive slots. To know where they go without
-waiting for the others, it first counts all the slots itself: those before its run, and the rest.
-The slots of an expert stay in order, so the result is `make_plan`'s, and the same on every run.
+A counting sort. Each block places a run of consecutive slots, once `counting` has told it how many
+come before. The slots of an expert stay in order, so the result is `make_plan`'s on every run.
 """
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Int
 
 from moe_jax.backends.base import Order
-from moe_jax.backends.mosaic import lanes
-from moe_jax.backends.mosaic.lanes import WARP, WARPGROUP, Scalar, ceil_div, ptx, ptx_value
+from moe_jax.backends.mosaic import counting, lanes
+from moe_jax.backends.mosaic.lanes import WARP, Scalar, ceil_div, div, ptx, ptx_value
 from moe_jax.backends.mosaic.launch import Refs, launch
 from moe_jax.backends.mosaic.schedule import FIELDS, Schedule, SlotSchedule, make_schedule
 from moe_jax.compat import interpreting
 from moe_jax.plan import group_bounds, make_plan, most_blocks
 from moe_jax.routing.record import is_routed
 
-_LOADS_IN_FLIGHT = 8
-_MOST_WARPGROUPS = 8
-
 
 def sort_slots(ids: Int[Array, "T k"], num_experts: int, height: int, sms: int) -> Order:
     if interpreting():
         return sort_slots_with_xla(ids, num_experts, height)
     slots = ids.size
-    run = WARP * pl.cdiv(slots, WARP * sms)
-    blocks = pl.cdiv(slots, run)
-    warpgroups = min(_MOST_WARPGROUPS, pl.cdiv(slots, WARPGROUP * _LOADS_IN_FLIGHT))
+    runs = counting.Runs(slots, WARP * pl.cdiv(slots, WARP * sms))
 
     def kernel(refs: Refs) -> None:
-        first = lax.axis_index("block") * run
-        _count(refs, first, warpgroups * WARPGROUP)
-
-        @pl.when(lanes.thread_index() < WARP)
-        def _first_warp() -> None:
-            _lay_out_groups(refs, height, blocks)
-            pl.loop(first, jnp.minimum(first + run, slots), step=WARP)(lambda i: _place(refs, i))
+        counting.count(refs, runs)
+        pl.when(lanes.thread_index() < WARP)(lambda: _lay_out_groups(refs, height, runs.blocks))
+        first, stop = runs.own()
+        pl.loop(first, stop, step=runs.threads)(lambda i: _place(refs, i, stop, runs.threads))
 
     shapes = {
         "row_slots": (slots,),
         "slot_rows": (slots,),
         "bounds": (num_experts + 1,),
         "table": (most_blocks(slots, num_experts, height), FIELDS),
-        "used": (1,),
+        **dict.fromkeys(("used", "leader", "follower"), (1,)),
     }
     outputs = {key: jax.ShapeDtypeStruct(shape, jnp.int32) for key, shape in shapes.items()}
-    # Bucket E takes the skipped slots. Once read, the first row turns into each bucket's cursor.
-    scratch = {"counts_smem": plgpu.SMEM((2, num_experts + 1), jnp.int32)}
-    arrays = launch("sort", kernel, blocks, warpgroups, {"ids": ids.ravel()}, outputs, scratch)
-    schedule = Schedule(arrays["table"], arrays["used"], height)
+    inputs = {
+        "ids": ids.ravel(),
+        "tallies": counting.tallies_if_faster(ids.ravel(), num_experts, runs),
+    }
+    scratch = counting.counts_buffer(num_experts)
+    arrays = launch("sort", kernel, runs.blocks, runs.warpgroups, inputs, outputs, scratch)
+    counters = arrays["leader"], arrays["follower"]
+    schedule = Schedule(arrays["table"], arrays["used"], counters, height)
     slot_rows = arrays["slot_rows"].reshape(ids.shape)
     return Order(arrays["row_slots"], slot_rows, arrays["bounds"], schedule)
 
@@ -75,29 +69,8 @@ def sort_slots_with_xla(ids: Int[Array, "T k"], num_experts: int, height: int) -
     return Order(plan.row_slots, plan.slot_rows, bounds, make_schedule(bounds, ids.size, height))
 
 
-def _count(refs: Refs, first: Scalar, threads: int) -> None:
-    """Count each bucket's slots before slot `first`, and from there on."""
-    slots, buckets = refs.ids_gmem.shape[0], refs.counts_smem.shape[1]
-    in_flight = min(_LOADS_IN_FLIGHT, pl.cdiv(slots, threads))
-    counts = lanes.shared_address(refs.counts_smem)
-
-    def clear(bucket: Scalar) -> None:
-        refs.counts_smem[0, bucket] = refs.counts_smem[1, bucket] = jnp.int32(0)
-
-    def tally(start: Scalar) -> None:
-        batch = [start + load * threads for load in range(in_flight)]
-        for slot, bucket in [(slot, _bucket(refs, slot)) for slot in batch]:
-            address = counts + 4 * jnp.where(slot < first, bucket, buckets + bucket)
-            ptx("red.shared.add.u32 [$0], 1;", address)
-
-    lanes.strided_loop(lanes.thread_index(), buckets, threads, clear)
-    lanes.sync_block()
-    lanes.strided_loop(lanes.thread_index(), slots, threads * in_flight, tally)
-    lanes.sync_block()
-
-
 def _lay_out_groups(refs: Refs, height: int, blocks: int) -> None:
-    """Turn counts into cursors, 32 buckets at a time, and write this block's share of tiles."""
+    """Turn the first row of counts into cursors, and write this block's share of the tiles."""
     experts, lane, block = (
         refs.counts_smem.shape[1] - 1,
         lanes.thread_index(),
@@ -133,34 +106,33 @@ def _lay_out_groups(refs: Refs, height: int, blocks: int) -> None:
     @pl.when((lane == 0) & (block == 0))
     def _store_used() -> None:
         refs.used_gmem[0] = used
+        refs.leader_gmem[0] = refs.follower_gmem[0] = jnp.int32(0)
 
 
-def _place(refs: Refs, first: Scalar) -> None:
-    """Give rows to the 32 slots from `first`. Slots of one bucket take them in lane order."""
+def _place(refs: Refs, first: Scalar, stop: Scalar, threads: int) -> None:
+    """Give a row to one slot in each thread. The warps take turns to move the cursors."""
     slots, skipped = refs.ids_gmem.shape[0], refs.counts_smem.shape[1] - 1
     slot = first + lanes.thread_index()
-    bucket = _bucket(refs, slot)
+    bucket = counting.bucket_of(refs, slot)
     (peers,) = ptx("match.any.sync.b32 $0, $1, -1;", bucket, results=1)
     rank = _count_bits(peers & ptx_value("mov.u32 $0, %lanemask_lt;"))
-    _sync_warp()
-    row = refs.counts_smem[0, bucket] + rank
-    _sync_warp()
 
-    @pl.when(rank == 0)
-    def _move_cursor() -> None:
-        refs.counts_smem[0, bucket] = row + _count_bits(peers)
+    def take_row() -> Scalar:
+        cursor = refs.counts_smem[0, bucket]
+        ptx("bar.warp.sync -1;")
+        refs.counts_smem[0, bucket] = cursor + _count_bits(peers)
+        return cursor + rank
 
-    @pl.when(slot < slots)
+    def one_turn(warp: Scalar, row: Scalar) -> Scalar:
+        lanes.sync_block()
+        return lax.cond(warp == div(lanes.thread_index(), WARP), take_row, lambda: row)
+
+    row = lax.fori_loop(0, ceil_div(jnp.minimum(stop - first, threads), WARP), one_turn, rank)
+
+    @pl.when(slot < stop)
     def _store_rows() -> None:
         refs.row_slots_gmem[row] = jnp.where(bucket == skipped, slots, slot)
         refs.slot_rows_gmem[slot] = jnp.where(bucket == skipped, slots, row)
-
-
-def _bucket(refs: Refs, slot: Scalar) -> Scalar:
-    """The slot's expert; or E if its id names none, or if it lies past the last slot."""
-    slots, experts = refs.ids_gmem.shape[0], refs.counts_smem.shape[1] - 1
-    expert = refs.ids_gmem[jnp.minimum(slot, slots - 1)]
-    return jnp.where((slot < slots) & (expert >= 0) & (expert < experts), expert, experts)
 
 
 def _running_sum(value: Scalar, start: Scalar) -> tuple[Scalar, Scalar]:
@@ -175,7 +147,3 @@ def _running_sum(value: Scalar, start: Scalar) -> tuple[Scalar, Scalar]:
 
 def _count_bits(mask: Scalar) -> Scalar:
     return ptx_value("popc.b32 $0, $1;", mask)
-
-
-def _sync_warp() -> None:
-    ptx("bar.warp.sync -1;")

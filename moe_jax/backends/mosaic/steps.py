@@ -11,6 +11,7 @@ from moe_jax.activation import Activation
 from moe_jax.backends.base import HiddenGradient, Options, Order
 from moe_jax.backends.mosaic import block_forward, forward
 from moe_jax.backends.mosaic.block_scaled import BlockScaledProduct
+from moe_jax.backends.mosaic.combine import weighted_sum
 from moe_jax.backends.mosaic.formats import height_for, heights_of, make_product, rows_for
 from moe_jax.backends.mosaic.hidden_gradient import TALLEST, hidden_gradient
 from moe_jax.backends.mosaic.outer import outer
@@ -37,6 +38,8 @@ class _Rounded:
 @dataclasses.dataclass(frozen=True)
 class MosaicSteps:
     tiling: Tiling = dataclasses.field(default_factory=Tiling)
+
+    combine = staticmethod(weighted_sum)
 
     def sort(self, ids: Int[Array, "T k"], experts: Experts) -> Order:
         height, heights = self.tiling.rows, heights_of(experts.scheme)
@@ -65,7 +68,8 @@ class MosaicSteps:
         features = self.tiling.up_features
         if keep_hidden:  # Or XLA would keep a sorted copy for the backward pass.
             rows = jax.lax.optimization_barrier(rows)
-        rows = presorted_if_faster(rows, order, math.prod(experts.w13.shape[1:3]))
+        outputs = math.prod(experts.w13.shape[1:3])
+        rows = presorted_if_faster(rows, order, outputs, has_tma=rows.suit_tma)
         product = make_product(
             rows, experts.w13, order.schedule, source.dtype, features, activates=True
         )
@@ -101,7 +105,7 @@ class MosaicSteps:
         if schedule.height > TALLEST:
             schedule = make_schedule(order.bounds, len(order.row_slots), TALLEST)
         rows = Rows(source, order.row_slots, slot_weights=weights.ravel())
-        rows = presorted_if_faster(rows, order, w2.shape[2])
+        rows = presorted_if_faster(rows, order, w2.shape[2], has_tma=True)
         product = make_product(rows, w2, schedule, source.dtype)
         return hidden_gradient(product, hidden, options, keep_scaled)
 
@@ -110,7 +114,9 @@ class MosaicSteps:
             ids, experts = order.schedule.ids[None], len(order.bounds) - 1
             order = sort_slots(ids, experts, order.schedule.height, device_of(ids).sms)
             rows = take_rows(rows, order.row_slots)
-        other = presorted_if_faster(Rows(source, order.row_slots), order, rows.shape[1])
+        other = presorted_if_faster(
+            Rows(source, order.row_slots), order, rows.shape[1], has_tma=False
+        )
         return _outer(rows, other.source, other.row_slots, order.bounds, transpose)
 
 

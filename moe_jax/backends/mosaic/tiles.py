@@ -5,7 +5,7 @@ import math
 
 from moe_jax.backends.mosaic.smem import SLAB
 
-GRANULE = 16  # A tile's height is a multiple of this, and the last of a group is rounded up to it.
+GRANULE = 16  # The heights of tiles, and of the chunks in which results leave, are multiples of it.
 HEIGHTS = (16, 32, 64, 96, 128, 160, 192)
 WIDEST = 4 * SLAB
 _LARGEST_STAGE = 576  # lines. Three such fit in shared memory.
@@ -46,7 +46,8 @@ class Tiles:
     @property
     def is_large(self) -> bool:
         """Whether the consumers need the other warpgroups' registers."""
-        return self.slabs > 2 or (self.consumers > 1 and self.height > 32)
+        has_many_sums = self.slabs > 2 or self.slabs * self.height > 192
+        return has_many_sums or (self.consumers > 1 and self.height > 32)
 
 
 def row_height(rows: int, groups: int, heights: tuple[int, ...]) -> int:
@@ -65,10 +66,9 @@ def tile_features(height: int, row_tiles: int, outputs: int, sms: int) -> int:
 
 
 def stage_lines(height: int, features: int, depth: int) -> int:
-    """Short tiles wait for the weights, and memory is faster if it reads more of a row at once."""
+    """For tiles that wait for the weights: memory is faster if it reads more of a row at once."""
     fitting = [lines for lines in (2, 4) if lines * (height + features) <= _LARGEST_STAGE]
-    useful = [lines for lines in fitting if height <= 64 and -depth % lines <= depth / 8]
-    return max(useful, default=1)
+    return max((lines for lines in fitting if -depth % lines <= depth / 8), default=1)
 
 
 def outer_tiles(features: int, width: int, sms: int) -> Tiles:

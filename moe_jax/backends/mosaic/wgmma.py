@@ -6,6 +6,7 @@ zeroed. So the instructions are written out here: they branch to the height that
 the first step overwrites. In the interpreter a plain product stands in.
 """
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -29,6 +30,8 @@ Sums = Shaped[Array, "64 n"]
 Tree = TypeVar("Tree")
 
 _INSTRUCTIONS = 4  # To a line.
+WIDTH_STEP = 8
+LIFT = 32 * 255**2  # More than any line of int8 products can fall below zero: 128·128·127.
 _TYPES = {"bfloat16": "bf16", "float16": "f16", "float8_e4m3fn": "e4m3", "int8": "s8"}
 
 
@@ -49,15 +52,10 @@ Left = Operand | Float[Array, "64 64"]  # In shared memory, or 16-bit floats in 
 
 
 class Extent(NamedTuple):
-    """How many columns of the sums to compute: none, or the `choice`-th of `widths` from 1."""
+    """Of the sums, compute the narrowest of `widths` that covers `columns`; for 0, nothing."""
 
-    widths: range
-    choice: Scalar
-
-
-def covering(columns: Scalar, widths: range) -> Extent:
-    beyond = ceil_div(jnp.maximum(columns - widths.start, 0), widths.step)
-    return Extent(widths, jnp.where(columns > 0, 1 + beyond, 0))
+    widths: Sequence[int]
+    columns: Scalar
 
 
 def sum_dtype(operands: jnp.dtype) -> Any:
@@ -80,17 +78,24 @@ def blank(width: int, dtype: Any) -> Sums:
 
 
 def start(
-    sums: Sums, a: Left, b: Operand, step: Scalar | int, extent: Extent | None = None
+    sums: Sums,
+    a: Left,
+    b: Operand,
+    step: Scalar | int,
+    extent: Extent | None = None,
+    ones_smem: Ref | None = None,
 ) -> Sums:
     """Add a·bᵀ to `sums`, or at step 0 overwrite them.
+
+    Given `ones_smem`, a line with all bits set, an int8 product comes out greater by `LIFT`.
 
     The result may go only to `start` or `finish`. If `a` is in registers, `wait` before the end of
     the loop's body: ptxas would reuse them in the next round, while they are still being read.
     """
     width, dtype = sums.shape[1], sums.dtype
     if interpreting():
-        return _by_dot(sums, a, b, step, extent)
-    text = _text(width, a, b, extent.widths if extent else None)
+        return _by_dot(sums, a, b, step, extent) + (0 if ones_smem is None else LIFT)
+    text = _text(width, a, b, extent.widths if extent else None, ones_smem is not None)
 
     def emit(_: Any, sums: Any, operands: list[Any]) -> Any:
         i32 = ir.IntegerType.get_signless(32)
@@ -100,8 +105,10 @@ def start(
         tied = [vector.extract(pair, [], [i]) for pair in sums.registers.flat for i in (0, 1)]
         return _inline(text, width, dtype, inputs, tied)
 
-    operands = [line_address(*b[:3]), jnp.int32(step), extent.choice if extent else jnp.int32(0)]
+    choice = ceil_div(extent.columns, WIDTH_STEP) if extent else jnp.int32(0)
+    operands = [line_address(*b[:3]), jnp.int32(step), choice]
     operands += [line_address(*a[:3])] if isinstance(a, Operand) else [a]
+    operands += [] if ones_smem is None else [lanes.shared_address(ones_smem)]
     layouts = [plgpu.Layout.WGMMA if operand.ndim else lanes.SCALAR for operand in operands]
     arg_types, return_type = (plgpu.Layout.WGMMA, layouts), _sums_type(width, dtype)
     return plgpu.inline_mgpu(arg_types=arg_types, return_type=return_type)(emit)(sums, operands)
@@ -118,8 +125,8 @@ def finish(started: Tree) -> Tree:
     return jax.tree.map(lax.optimization_barrier, started)  # Keeps each use after the wait.
 
 
-def _text(width: int, a: Left, b: Operand, widths: range | None) -> str:
-    """PTX whose outputs are the sums, and whose inputs are b, the step, the choice and a."""
+def _text(width: int, a: Left, b: Operand, widths: Sequence[int] | None, lifts: bool) -> str:
+    """PTX that gives the sums. Its inputs are b, the step, the choice, a and the ones."""
     b_address, step, choice, *a_registers = (f"${width // 2 + i}" for i in range(3 + 16))
     kind = _TYPES[b.lines_smem.dtype.name]
     text = ["{ .reg .pred adds; .reg .b32 low; .reg .b64 a<4>, b<4>;"]
@@ -131,6 +138,8 @@ def _text(width: int, a: Left, b: Operand, widths: range | None) -> str:
     else:
         sources = [_braced(a_registers[4 * i : 4 * i + 4]) for i in range(_INSTRUCTIONS)]
         transposes = f", {int(b.transposed)}"
+    if lifts:  # With no strides, every row of the operand is the same bytes.
+        text += [f".reg .b64 ones; bfe.u32 low, {a_registers[1]}, 4, 14; mov.b64 ones, {{low, 0}};"]
     types = f"{'s32' if kind == 's8' else 'f32'}.{kind}.{kind}"
     flags = {"s8": "", "e4m3": ", 1, 1"}.get(kind, f", 1, 1{transposes}")
     depth = b.lines_smem.shape[-1] // _INSTRUCTIONS
@@ -138,20 +147,21 @@ def _text(width: int, a: Left, b: Operand, widths: range | None) -> str:
     def product(n: int) -> list[str]:
         head = f"wgmma.mma_async.sync.aligned.m64n{n}k{depth}.{types}"
         sums = _braced([f"${i}" for i in range(n // 2)])
-        steps = [
-            f"{head} {sums}, {source}, b{i}, {'1' if i else 'adds'}{flags};"
-            for i, source in enumerate(sources)
-        ]
+        terms = [f"{head.replace('s8', 'u8')} {sums}, ones, ones"] * lifts
+        terms += [f"{head} {sums}, {source}, b{i}" for i, source in enumerate(sources)]
+        steps = [f"{term}, {'1' if i else 'adds'}{flags};" for i, term in enumerate(terms)]
         return ["wgmma.fence.sync.aligned;", *steps, "wgmma.commit_group.sync.aligned;"]
 
     text += product(width) if widths is None else _switch(choice, widths, product)
     return "\n".join([*text, "}"])
 
 
-def _switch(choice: str, widths: range, product: Callable[[int], list[str]]) -> list[str]:
+def _switch(choice: str, widths: Sequence[int], product: Callable[[int], list[str]]) -> list[str]:
     """The empty product commits a group too, since waits count them."""
     cases = {0: ["wgmma.commit_group.sync.aligned;"]} | {n: product(n) for n in widths}
-    text = [f"cases: .branchtargets {', '.join(f'n{n}' for n in cases)};"]
+    needs = range(0, widths[-1] + 1, WIDTH_STEP)
+    labels = [f"n{min(n for n in cases if n >= need)}" for need in needs]
+    text = [f"cases: .branchtargets {', '.join(labels)};"]
     text += [f"brx.idx.uni {choice}, cases;"]
     for n, body in cases.items():
         text += [f"n{n}:", *body, "bra.uni done;"]
@@ -208,6 +218,7 @@ def _by_dot(sums: Sums, a: Left, b: Operand, step: Scalar | int, extent: Extent 
     plgpu.commit_smem()  # A real wgmma reads through the same proxy as TMA.
     if extent is None:
         return total
-    widths = extent.widths
-    columns = jnp.where(extent.choice > 0, widths.start + (extent.choice - 1) * widths.step, 0)
+    columns = jnp.int32(0)
+    for narrower, option in itertools.pairwise([0, *extent.widths]):
+        columns = jnp.where(extent.columns > narrower, option, columns)
     return jnp.where(jnp.arange(width) < columns, total, sums)

@@ -34,7 +34,14 @@ def training(layer, **options):
 def test_every_height_forward_and_backward(tokens):
     layer = abstract_layer(tokens, *QWEN, bias=tokens < 1000)
     found = kernels_of(functools.partial(training, weight_on_input=tokens != 8192), layer)
-    assert set(found) == {"sort", "up", "project", "hidden_gradient", "outer"}
+    assert set(found) - {"tally"} == {
+        "sort",
+        "up",
+        "project",
+        "combine",
+        "hidden_gradient",
+        "outer",
+    }
 
 
 @pytest.mark.parametrize("name", ACTIVATIONS)
@@ -52,15 +59,18 @@ def test_every_activation_and_its_derivative(name):
     [
         ("int8_channel", {}, ["project", "round_rows", "round_rows", "up"]),
         ("fp8_block", {}, ["project_in_blocks", "round_rows", "up_in_blocks"]),
+        ("int8_block", {}, ["project_in_blocks", "round_rows", "up_in_blocks"]),
         ("int8_w8a16", {"group_size": 32, "zero_points": True}, ["project", "up"]),
         ("mxfp4", {}, ["project", "up"]),
     ],
-    ids=["int8_channel", "fp8_block", "int8_w8a16", "mxfp4"],
+    ids=["int8_channel", "fp8_block", "int8_block", "int8_w8a16", "mxfp4"],
 )
 def test_quantised_formats(scheme, settings, kernels, tokens):
     x, routing, experts = abstract_layer(tokens, 2880, 2880, 128, 8, bias=True)
     experts = jax.eval_shape(functools.partial(quantize, scheme=scheme, **settings), experts)
-    kernels = kernels + ["sort"] * (tokens > 1) + ["presort"] * (tokens == 8192)
+    is_large, is_8_bit = tokens == 8192, "round_rows" in kernels
+    kernels = [*kernels, "combine"] + ["sort"] * (tokens > 1) + ["tally"] * is_large
+    kernels += ["presort"] * (is_large and is_8_bit)
     assert kernels_of(forward, (x, routing, experts)) == sorted(kernels)
 
 
@@ -106,7 +116,7 @@ def test_like_layers_share_their_kernels():
             layer = layer._replace(x=forward(layer))
         return layer.x
 
-    assert kernels_of(model, abstract_layer(4, *QWEN)) == ["project", "sort", "up"]
+    assert kernels_of(model, abstract_layer(4, *QWEN)) == ["combine", "project", "sort", "up"]
 
 
 @pytest.mark.parametrize(
@@ -149,4 +159,4 @@ def test_the_backward_pass_keeps_little_more_than_x_and_h(shape):
 def test_the_kernels_lower_with_64_bit_types_enabled():
     with jax.enable_x64(True):
         assert "outer" in kernels_of(training, abstract_layer(1, 72, 40, 8, 2, bias=True))
-        assert "presort" in kernels_of(forward, abstract_layer(512, 72, 2048, 2, 2))
+        assert "presort" in kernels_of(forward, abstract_layer(512, 72, 4096, 2, 2))

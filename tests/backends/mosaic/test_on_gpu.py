@@ -8,7 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from moe_jax import Routing, Tiling, choose_backend, fused_moe, quantize
+from moe_jax import (
+    Routing,
+    Tiling,
+    choose_backend,
+    fused_moe,
+    quantize,
+    quantized_array,
+)
 from moe_jax.quant.activations import quantize_rows
 from tests.big_layers import big_layer
 from tests.layers import Layer, assert_close, assert_conforms, normal, random_layer, with_gradients
@@ -26,6 +33,7 @@ GRANITE_ROUTING = pathlib.Path(__file__).parents[3] / "benchmarks/data/granite_r
         (1000, 31, 64),
         (5000, 32, 192),
         (9000, 4096, 16),
+        (40000, 7, 128),
         (300001, 256, 160),
     ],
 )
@@ -156,6 +164,47 @@ def test_the_middling_heights_with_skewed_routing(tokens):
 def test_one_token_needs_no_sort(ids):
     layer = random_layer(1, 328, 200, 4, 3, dtype="bfloat16", bias=True)
     assert_conforms(layer.with_ids(np.array([ids], np.int32)), backend="mosaic")
+
+
+@pytest.mark.parametrize(
+    ("tokens", "top_k", "dtype"), [(1, 10, "float16"), (37, 16, "bfloat16"), (5, 1, "float16")]
+)
+def test_the_weighted_sum_leaves_out_skipped_slots(tokens, top_k, dtype):
+    from moe_jax.backends.mosaic.combine import weighted_sum
+    from moe_jax.backends.mosaic.sort import leave_unsorted, sort_slots_with_xla
+
+    ids = np.random.default_rng(0).integers(-1, 5, (tokens, top_k), np.int32)
+    is_routed = (ids >= 0) & (ids < 4)
+    order = leave_unsorted(ids, 4) if tokens == 1 else sort_slots_with_xla(ids, 4, 16)
+    by_slot, weights = normal(1, (tokens, top_k, 200), dtype), normal(2, ids.shape)
+    answers = np.full((ids.size, 200), np.nan, by_slot.dtype)
+    answers[np.asarray(order.slot_rows)[is_routed]] = by_slot[is_routed]
+
+    got = jax.jit(weighted_sum)(answers, order, np.where(is_routed, weights, np.nan))
+
+    expected = np.einsum("tkh,tk->th", by_slot.astype(np.float32), weights * is_routed)
+    assert_close(got, expected, 3e-3 if dtype == "bfloat16" else 4e-4)
+
+
+def test_int8_blocks_with_the_largest_sums_and_an_empty_block():
+    from moe_jax.backends.mosaic.steps import matmul
+
+    rng = np.random.default_rng(0)
+    codes = rng.integers(-128, 128, (1, 128, 512), np.int8)
+    codes[:, :2], codes[:, 2:4], codes[..., 128:256] = -128, 127, 0
+    matrices = quantized_array(codes, np.float32([[[1e-4, 1e3, 2e-4, 1e-4]]]), "int8_block")
+    rows = rng.choice(np.float32([-1, 1]), (70, 512))
+    rows[0], rows[1], rows[2] = 1, -1, 0
+
+    settings = {"transpose_rhs": True, "dtype": jnp.dtype("bfloat16"), "precision": None}
+    got = jax.jit(functools.partial(matmul, **settings))(
+        rows.astype(jnp.bfloat16), matrices, np.int32([0, 70])
+    )
+
+    expected = rows @ np.asarray(matrices.to_dense(jnp.float32))[0].T
+    assert_close(got, expected, 3e-3)
+    assert_close(got[3:, 4:], expected[3:, 4:], 3e-3)
+    assert not np.asarray(got[2]).any()
 
 
 @pytest.mark.parametrize("combine", [True, False])

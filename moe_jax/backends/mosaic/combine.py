@@ -1,0 +1,80 @@
+"""The weighted sum of each token's answers, in float32 and in the order of its slots.
+
+A lane sums 8 columns of one token. XLA does this at the memory's full rate too, but for many
+shapes in two launches.
+"""
+
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+from jaxtyping import Array, Float
+
+from moe_jax.backends.base import Order
+from moe_jax.backends.mosaic import vectors
+from moe_jax.backends.mosaic.lanes import Scalar
+from moe_jax.backends.mosaic.launch import Refs, launch
+from moe_jax.backends.mosaic.schedule import SlotSchedule
+from moe_jax.compat import interpreting
+from moe_jax.plan import collect
+from moe_jax.routing.record import is_routed
+
+_MOST_CHOICES = 16  # A lane holds all its answers in registers.
+
+
+def weighted_sum(
+    answers: Float[Array, "n H"], order: Order, weights: Float[Array, "T k"] | None
+) -> Float[Array, "T H"]:
+    tokens, top_k = order.slot_rows.shape
+    if interpreting() or top_k > _MOST_CHOICES or answers.nbytes // top_k > vectors.MOST_BYTES:
+        return collect(answers, order.slot_rows, weights, combine=True)
+    out = jax.ShapeDtypeStruct((tokens, answers.shape[1]), answers.dtype)
+    grid = vectors.Grid(out, warpgroups=1)
+
+    def kernel(refs: Refs) -> None:
+        token, column = grid.place()
+        slots = [jnp.minimum(token, tokens - 1) * top_k + choice for choice in range(top_k)]
+        rows, flags = zip(*(_place(refs, order, slot) for slot in slots), strict=True)
+        factors = [jnp.float32(1) if weights is None else refs.weights_gmem[slot] for slot in slots]
+        loads = [
+            vectors.load(refs.answers_gmem, row, column, row < len(answers), last_use=True)
+            for row in rows
+        ]
+
+        @pl.when(token < tokens)  # Only now, so that all the loads are in flight together.
+        def _store() -> None:
+            words = _sum_words(loads, factors, flags, answers.dtype)
+            vectors.store(refs.out_gmem, token, column, True, words)
+
+    is_sorted = not isinstance(order.schedule, SlotSchedule)
+    inputs = {
+        "answers": answers,
+        "slot_rows": order.slot_rows.ravel() if is_sorted else None,
+        "ids": None if is_sorted else order.schedule.ids,
+        "weights": None if weights is None else weights.ravel(),
+    }
+    return launch("combine", kernel, grid.blocks, grid.warpgroups, inputs, {"out": out}, {})["out"]
+
+
+def _place(refs: Refs, order: Order, slot: Scalar) -> tuple[Scalar, Array]:
+    """A slot's row, and whether it has an answer there."""
+    if refs.ids_gmem is None:
+        row = refs.slot_rows_gmem[slot]
+        return row, row < order.slot_rows.size
+    return slot, is_routed(refs.ids_gmem[slot], len(order.bounds) - 1)
+
+
+def _sum_words(
+    loads: list[list[Scalar]], factors: list[Array], flags: Sequence[Array], dtype: jnp.dtype
+) -> list[Scalar]:
+    """The sum of the flagged loads times their factors, as pairs of 16-bit floats again."""
+    totals = [jnp.float32(0)] * (2 * vectors.WORDS)
+    for words, factor, flag in zip(loads, factors, flags, strict=True):
+        values = [value for word in words for value in vectors.widen(word, dtype)]
+        # By selection, since a skipped slot's weight or answer may be NaN.
+        totals = [
+            jnp.where(flag, total + factor * value, total)
+            for total, value in zip(totals, values, strict=True)
+        ]
+    return [vectors.narrow(totals[i : i + 2], dtype) for i in range(0, len(totals), 2)]
