@@ -50,9 +50,8 @@ def markdown_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
 def _sections(results: Results) -> Iterator[str]:
     cases = list(dict.fromkeys(case for _, case in results.measurements))
     first = cases[0]
-    passes = "forward and backward" if first.backward else "forward"
     software = ", ".join(f"{name} {version}" for name, version in results.versions.items())
-    yield f"{results.device}; {passes}, {first.routing} routing; {software}."
+    yield f"{results.device}; {first.passes}, {first.routing} routing; {software}."
 
     for scheme in dict.fromkeys(case.scheme for case in cases):
         names = dict.fromkeys(name for name, case in results.measurements if case.scheme == scheme)
@@ -103,11 +102,8 @@ def _comparisons(results: Results, peers: Sequence[str], cases: Sequence[Case]) 
     """The cases share one scheme."""
     scheme, backward = cases[0].scheme, cases[0].backward
     targets = {key[0]: row for key, row in _TARGETS.items() if key[1:] == (scheme, backward)}
-    if {
-        results.measurements[OURS, case].config
-        for case in cases
-        if (OURS, case) in results.measurements
-    } == {"triton"}:
+    backends = {results.measurements.get((OURS, case), Measurement()).config for case in cases}
+    if backends - {None} == {"triton"}:  # A case that failed names no backend.
         targets = {SGLANG: _TRITON_TARGETS} if (scheme, backward) == ("bf16", False) else {}
 
     def measured(name: str, scheme: str) -> dict[Case, float | None]:

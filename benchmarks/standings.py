@@ -54,8 +54,7 @@ class Standings(NamedTuple):
     def title(self) -> str:
         case = next(iter(self.ours))
         routing = case.routing if case.routing in ("uniform", "skewed") else "recorded"
-        passes = "forward and backward" if case.backward else "forward"
-        return f"{case.scheme}, {passes}, {routing} routing"
+        return f"{case.scheme}, {case.passes}, {routing} routing"
 
     def floor(self, case: Case) -> float | None:
         return floor_microseconds(case, self.device)

@@ -87,6 +87,10 @@ class Case:
         return "bf16" if self.is_quantized else self.scheme
 
     @property
+    def passes(self) -> str:
+        return "forward and backward" if self.backward else "forward"
+
+    @property
     def slots(self) -> int:
         return self.tokens * self.shape.top_k
 

@@ -59,7 +59,7 @@ class Results:
                 contender, shape = row.pop("contender"), Shape(**row.pop("shape"))
                 found = Measurement(*(row.pop(field) for field in Measurement._fields))
                 results.measurements[contender, Case(shape, **row)] = found
-        except (KeyError, TypeError, ValueError) as error:
+        except (AttributeError, KeyError, TypeError, ValueError) as error:
             raise ValueError(f"{path} is not a file of results ({describe(error)}).") from error
         return results
 

@@ -7,7 +7,7 @@ from moe_jax.bench.cases import Case
 from moe_jax.bench.layer import abstract_inputs, fused_moe_work
 from moe_jax.bench.results import Measurement
 from moe_jax.bench.trial import Work
-from moe_jax.runner.registry import choose_backend, layer_problem, select
+from moe_jax.runner.registry import backend_named, choose_backend, layer_problem
 from moe_jax.tiling import Tiling
 from moe_jax.tuning.entry import Entry, Workload, workload_of
 
@@ -25,7 +25,7 @@ def plan_search(case: Case, backend: str) -> Search:
     """Raises at once if the backend cannot do the case, or has no tiles."""
     x, experts = abstract_inputs(case)
     choice, problem = choose_backend(x, experts, backend=backend), layer_problem(x, experts)
-    tuner = select(choice.name, problem, x).backend.tuner
+    tuner = backend_named(choice.name).tuner
     if tuner is None:
         raise ValueError(
             f"The {choice.name} backend has no tiles to tune. It is in use as {choice.reason}."

@@ -51,8 +51,7 @@ def main(args: argparse.Namespace, console: Console) -> int:
     results = Results(device.device_kind, versions())
     _measure_all(works, results, args.json)
 
-    passes = "forward and backward" if args.backward else "forward"
-    console.print(f"fused_moe on {results.device}: {passes}, {args.routing} routing")
+    console.print(f"fused_moe on {results.device}: {cases[0].passes}, {args.routing} routing")
     for (scheme, shape), group in itertools.groupby(cases, lambda case: (case.scheme, case.shape)):
         console.print(f"\n{shape.name} in {scheme}: {shape.sizes}", style="bold")
         console.print(_table(list(group), results))

@@ -119,6 +119,13 @@ def test_the_mean_is_geometric_and_says_when_shapes_are_missing():
     assert "moe-jax failed on qwen3-30b, T=8192: timed out" in text
 
 
+def test_the_triton_backend_keeps_its_targets_when_a_case_fails():
+    results = results_of({(OURS, "olmoe"): None, (SGLANG, "mixtral"): 90})
+    results.measurements[OURS, Case(SHAPES["mixtral"], 8192)] = Measurement(100, 1e-3, 0, "triton")
+
+    assert "| target | 0.85 |" in report(results)
+
+
 def test_stored_times_stand_in_on_their_own_kind_of_card_only():
     times = {(OURS, "mixtral"): 4609}
 
@@ -153,7 +160,9 @@ def test_sglang_gets_only_the_cases_that_it_has_a_target_for_and_can_do():
     assert theirs == [("bf16", "olmoe"), ("bf16", "gpt-oss-20b"), ("fp8_block", "olmoe")]
 
 
-@pytest.mark.parametrize("text", ["", "[]", '{"device": "cpu"}'])
+@pytest.mark.parametrize(
+    "text", ["", "[]", '{"device": "cpu"}', '{"device": "", "versions": {}, "measurements": [1]}']
+)
 def test_a_damaged_results_file_is_named(tmp_path, text):
     (tmp_path / "cut.json").write_text(text)
 
