@@ -15,6 +15,10 @@ def positive(text: str) -> int:
     return int(text)
 
 
+def full_scheme_name(text: str) -> str:
+    return _SHORT_NAMES.get(text, text)
+
+
 def _token_counts(text: str) -> list[int]:
     return [positive(item) for item in text.split(",")]
 
@@ -27,7 +31,7 @@ def _shapes(text: str) -> list[Shape]:
 
 
 def _schemes(text: str) -> list[str]:
-    names = [_SHORT_NAMES.get(item, item) for item in text.split(",")]
+    names = [full_scheme_name(item) for item in text.split(",")]
     for name in names:
         if name not in (*DTYPES, *SCHEMES):
             known = ", ".join((*DTYPES, *SCHEMES))
@@ -46,9 +50,14 @@ def add_layer_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--backend", default="auto", help="default: %(default)s")
 
 
-def add_case_options(parser: argparse.ArgumentParser) -> None:
+def add_case_options(parser: argparse.ArgumentParser, *, needs_shapes: bool = False) -> None:
     add = parser.add_argument
-    add("--shapes", type=_shapes, help=f"comma-separated: HxIxExk, or {', '.join(SHAPES)}")
+    add(
+        "--shapes",
+        type=_shapes,
+        required=needs_shapes,
+        help=f"comma-separated: HxIxExk, or {', '.join(SHAPES)}",
+    )
     add("--tokens", type=_token_counts, help="comma-separated batch sizes")
     add("--backward", action="store_true", help="time the forward pass and all gradients")
     add(

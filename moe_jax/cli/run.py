@@ -13,7 +13,7 @@ from rich.table import Table
 from moe_jax import MoE, Routing, choose_backend
 from moe_jax.bench.cases import DTYPES, TOLERANCE, Shape
 from moe_jax.bench.layer import normal
-from moe_jax.bench.options import add_layer_options, positive
+from moe_jax.bench.options import add_layer_options, full_scheme_name, positive
 from moe_jax.bench.timing import microseconds
 from moe_jax.bench.trial import relative_error
 from moe_jax.nn import MoEAux, QuantizedWeights
@@ -28,7 +28,12 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add("model", nargs="?", help="a checkpoint's folder or Hub id (default: a small random layer)")
     add("--layer", type=int, metavar="N", help="the checkpoint's layer, from 0")
     add("--tokens", type=positive, default=256, help="default: %(default)s")
-    add("--scheme", choices=SCHEMES, help="quantise the layer's experts first")
+    add(
+        "--scheme",
+        type=full_scheme_name,
+        choices=SCHEMES,
+        help="quantise the layer's experts first",
+    )
     add_layer_options(parser)
 
 

@@ -22,7 +22,7 @@ from moe_jax.tuning.file import add_entries
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
-    add_case_options(parser)
+    add_case_options(parser, needs_shapes=True)
     add_layer_options(parser)
     add_schemes_option(parser)
     parser.add_argument(
@@ -34,8 +34,6 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace, console: Console) -> int:
-    if not args.shapes:
-        raise ValueError("Say which layer to tune, as in --shapes 2048x768x128x8 (HxIxExk).")
     cases = chosen_cases(args, chosen_schemes(args), args.shapes, STANDARD_TOKENS)
     searches = [plan_search(case, args.backend) for case in cases]
     add_entries(args.out, [])  # A damaged or unwritable file should fail before the work.

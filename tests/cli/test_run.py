@@ -60,7 +60,7 @@ def test_a_wrong_answer_fails_the_command(monkeypatch, capsys):
         (["--backend", "cutlass"], "Unknown backend 'cutlass'"),
         ([FIXTURES / "mixtral"], "Say which layer"),
         ([FIXTURES / "mixtral", "--layer", "99"], "99"),
-        ([QUANTIZED / "awq", "--layer", "0", "--scheme", "mxfp4"], "quantised already"),
+        ([QUANTIZED / "awq", "--layer", "0", "--scheme", "int4"], "quantised already"),
         ([FIXTURES, "--layer", "0"], "config.json"),
     ],
 )

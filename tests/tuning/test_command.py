@@ -72,7 +72,6 @@ def test_a_candidate_must_beat_the_rule_twice(first, second, kept):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        (["tune"], "Say which layer"),
         (SMALL, "xla backend has no tiles to tune. It is in use as mosaic needs a Hopper GPU"),
         ([*SMALL, "--backend", TUNABLE, "--out", "notes.txt"], "notes.txt: it is not JSON"),
         ([*SMALL, "--backend", TUNABLE, "--out", "no/file"], "Cannot write the tuning no/file"),
@@ -86,6 +85,14 @@ def test_bad_input_is_one_line_and_changes_no_file(quick, tmp_path, capsys, opti
     printed, errors = capsys.readouterr()
     assert not printed and len(errors.splitlines()) == 1 and message in errors
     assert [file.read_text() for file in tmp_path.iterdir()] == ["mine"]
+
+
+def test_the_usage_shows_that_shapes_are_required(capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["tune"])
+
+    errors = capsys.readouterr().err
+    assert "required: --shapes" in errors and "[--shapes" not in errors
 
 
 @pytest.mark.gpu
