@@ -30,37 +30,41 @@ class Folder:
 @dataclasses.dataclass(frozen=True)
 class HubModel:
     repo_id: str
-    commit: str | None = None
+    revision: str | None = None
 
     def path(self, name: str) -> Path:
         try:
-            return Path(huggingface_hub.hf_hub_download(self.repo_id, name, revision=self.commit))
+            return Path(huggingface_hub.hf_hub_download(self.repo_id, name, revision=self.revision))
         except hub_errors.EntryNotFoundError as error:
             raise FileNotFoundError(f"Could not get {name} of {self.repo_id}: {error}") from error
 
 
-def open_files(folder_or_hub_id: str | os.PathLike[str]) -> Files:
+def open_files(folder_or_hub_id: str | os.PathLike[str], revision: str | None = None) -> Files:
     """A folder if one of that name exists, and otherwise the Hub's model of that name."""
     name = os.fspath(folder_or_hub_id)
     path = Path(os.path.expanduser(name))  # noqa: PTH111  Path's own raises on an unknown user.
     if path.is_dir():
+        if revision is not None:
+            raise ValueError(f"revision={revision!r} is for a Hub id, but {name} is a folder.")
         return Folder(path)
     if path.exists():
         raise NotADirectoryError(f"{name} is a file; give the folder that holds {CONFIG}.")
     if not isinstance(folder_or_hub_id, str):
         raise FileNotFoundError(f"There is no folder {name}.")
     try:
-        config = HubModel(name).path(CONFIG)
+        config = HubModel(name, revision).path(CONFIG)
     except hub_errors.HFValidationError:
         raise FileNotFoundError(
             f"There is no folder {name}, nor is that a Hub id of the form 'owner/model'."
         ) from None
+    except hub_errors.RevisionNotFoundError as error:
+        raise FileNotFoundError(f"The Hub's {name} has no revision {revision!r}.") from error
     except OSError as error:
         raise FileNotFoundError(
             f"There is no folder {name}, and the Hub gave no model of that name. {error}"
         ) from error
     # The cache names a snapshot after its commit. Pinning it keeps all files of one version.
-    return HubModel(name, commit=config.parent.name)
+    return HubModel(name, revision=config.parent.name)
 
 
 def stays_inside(name: str) -> bool:

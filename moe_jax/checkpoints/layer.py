@@ -46,9 +46,10 @@ def read_layer(
     layer: int,
     dtype: DTypeLike | None,
     assemble: Assemble | None = None,
+    revision: str | None = None,
 ) -> tuple[LayerSpec, dict[str, np.ndarray | QuantizedArray]]:
     """A layer's settings, and its state by `MoE`'s names, with parameters cast to `dtype`."""
-    files = open_files(folder_or_hub_id)
+    files = open_files(folder_or_hub_id, revision)
     config = read_config(files.path(CONFIG))
     family = family_of(config)
     spec = layer_spec(config, family, layer)

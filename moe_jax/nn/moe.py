@@ -15,7 +15,13 @@ from moe_jax.activation import Activation, as_activation
 from moe_jax.checkpoints.layer import ROUTED, read_layer
 from moe_jax.experts import Experts, Matrices
 from moe_jax.nn import initializers
-from moe_jax.nn.checks import check_float_dtype, check_sizes, checked_input
+from moe_jax.nn.checks import (
+    check_float_dtype,
+    check_keywords,
+    check_rngs,
+    check_sizes,
+    checked_input,
+)
 from moe_jax.nn.dense import quantized_shared_expert, router_logits, shared_expert
 from moe_jax.nn.mesh import parallelism, replicate, routed_shardings
 from moe_jax.nn.state import MoEAux, QuantizedWeights, RouterState
@@ -103,6 +109,7 @@ class MoE(nnx.Module):
         check_sizes(0, shared_size=shared_size, hash_vocab_size=hash_vocab_size)
         Selection(top_k, num_groups, top_groups, group_score).check(num_experts)
         check_score(score)
+        check_rngs(rngs)
         check_backend_name(backend)
         check_tiles(tiles)
         check_float_dtype("param_dtype", param_dtype)
@@ -165,6 +172,7 @@ class MoE(nnx.Module):
         folder_or_hub_id: str | os.PathLike[str],
         *,
         layer: int,
+        revision: str | None = None,
         dtype: Dtype | None = None,
         backend: str = "auto",
         tiles: Tiles = None,
@@ -176,18 +184,21 @@ class MoE(nnx.Module):
         Args:
             folder_or_hub_id: from the Hub, only the files that this layer needs are fetched.
             layer: the layer's number in the model, from 0, dense layers included.
+            revision: a branch, tag or commit of a Hub id. None means its main branch.
             dtype: of the parameters and the computation. None keeps the parameters as stored
                 and computes in x's dtype. Quantised experts stay quantised either way.
             backend, tiles: as in `fused_moe`.
             mesh: if given, each process reads only its own devices' experts, a rank at a time.
             mesh_options: the layer's `axis`, `tensor_axis`, `dispatch` and `chunks`.
         """
+        check_keywords(MoE.from_pretrained, mesh_options, passed_to=parallelism)
         on_mesh = parallelism(mesh, **mesh_options)
         check_backend_name(backend)
         check_tiles(tiles)
         if dtype is not None:
             check_float_dtype("dtype", dtype)
-        spec, arrays = read_layer(folder_or_hub_id, layer, dtype, on_mesh.read if on_mesh else None)
+        assemble = on_mesh.read if on_mesh else None
+        spec, arrays = read_layer(folder_or_hub_id, layer, dtype, assemble, revision)
         typical: Any = arrays["router" if isinstance(arrays["w13"], QuantizedArray) else "w13"]
         settings: dict[str, Any] = dict(vars(spec), dtype=dtype, param_dtype=typical.dtype)
         settings |= {"backend": backend, "tiles": tiles}
@@ -205,6 +216,7 @@ class MoE(nnx.Module):
             scheme, options: as in `quantize`. Static `input_scales` are the routed experts' only.
             shared: whether the shared expert, if there is one, is quantised too.
         """
+        check_keywords(MoE.quantized, options, passed_to=quantize)
         layer, on_mesh = nnx.clone(self), self.parallelism
         convert: Any = functools.partial(quantize, scheme=scheme, **options)
         routed = on_mesh.quantize(convert, self.experts) if on_mesh else convert(self.experts)

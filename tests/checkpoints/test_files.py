@@ -2,6 +2,7 @@ import codecs
 import json
 import subprocess
 import sys
+from unittest import mock
 
 import huggingface_hub
 import numpy as np
@@ -37,6 +38,8 @@ def hub(monkeypatch, tmp_path):
     def download(repo_id, filename, *, revision):
         if repo_id != "someone/tiny":
             raise OSError("Repository Not Found")
+        if revision not in (None, "v2", COMMIT):
+            raise huggingface_hub.errors.RevisionNotFoundError(revision, response=mock.MagicMock())
         if not (snapshot / filename).exists():
             raise huggingface_hub.errors.EntryNotFoundError(filename)
         downloads.append((filename, revision))
@@ -65,6 +68,28 @@ def test_a_hub_id_fetches_only_what_the_layer_needs_from_one_commit(mixtral, hub
     assert_same_layer(MoE.from_pretrained("someone/tiny", layer=1), "mixtral")
     assert downloads[0] == ("config.json", None)
     assert set(downloads[1:]) == {(file, COMMIT) for file in ["config.json", *files]}
+
+
+def test_a_revision_is_pinned_to_its_commit(mixtral, hub):
+    snapshot, downloads = hub
+    mixtral.save(snapshot)
+    assert_same_layer(MoE.from_pretrained("someone/tiny", layer=1, revision="v2"), "mixtral")
+    assert downloads[0] == ("config.json", "v2")
+    assert {revision for _, revision in downloads[1:]} == {COMMIT}
+
+
+def test_a_revision_must_be_one_of_a_hub_model(hub):
+    with pytest.raises(FileNotFoundError, match="someone/tiny has no revision 'v3'"):
+        MoE.from_pretrained("someone/tiny", layer=1, revision="v3")
+    with pytest.raises(ValueError, match=r"revision='main' is for a Hub id, but .* is a folder"):
+        MoE.from_pretrained(FIXTURES / "mixtral", layer=1, revision="main")
+
+
+def test_an_unknown_keyword_is_named_beside_the_known_ones():
+    with pytest.raises(TypeError, match=r"takes no torch_dtype=.* dtype, .* mesh, axis, .* chunks"):
+        MoE.from_pretrained(FIXTURES / "mixtral", layer=1, torch_dtype="bfloat16")
+    with pytest.raises(TypeError, match=r"quantized takes no groupsize=.* shared, group_size"):
+        MoE.from_pretrained(FIXTURES / "mixtral", layer=1).quantized("mxfp4", groupsize=32)
 
 
 def test_a_bad_layer_number_fetches_no_weights(mixtral, hub):

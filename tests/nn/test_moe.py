@@ -222,6 +222,8 @@ def test_a_fresh_hash_table_gives_each_token_different_experts():
     ("options", "error", "message"),
     [
         ({"top_k": 7}, ValueError, "top_k=7 .* 6"),
+        ({"rngs": 0}, TypeError, r"type int .* nnx.Rngs\(seed\)"),
+        ({"rngs": jax.random.key(0)}, TypeError, r"nnx.Rngs\(seed\)"),
         ({"hidden_size": 0}, ValueError, "hidden_size=0"),
         ({"intermediate_size": 8.0}, TypeError, "intermediate_size=8.0"),
         ({"activation": "mish"}, ValueError, "'mish'"),
@@ -242,7 +244,7 @@ def test_a_fresh_hash_table_gives_each_token_different_experts():
 def test_bad_settings_are_named(options, error, message):
     sizes = {"hidden_size": 16, "intermediate_size": 8, "num_experts": 6, "top_k": 2}
     with pytest.raises(error, match=message):
-        MoE(**{**sizes, **options}, rngs=nnx.Rngs(0))
+        MoE(**{**sizes, "rngs": nnx.Rngs(0), **options})
 
 
 @pytest.mark.parametrize(
