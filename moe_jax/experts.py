@@ -69,10 +69,19 @@ def cast_matrices(experts: Experts, dtype: jnp.dtype) -> Experts:
     return dataclasses.replace(experts, w13=frozen[0], w2=frozen[1])
 
 
+def check_experts(experts: Experts) -> None:
+    """Raise unless it is an `Experts` of arrays, or of their shapes and dtypes."""
+    if not isinstance(experts, Experts):
+        hint = " A layer has them as `.experts`." if hasattr(experts, "experts") else ""
+        raise TypeError(f"experts must be an Experts(w13, w2), not {type(experts).__name__}.{hint}")
+    for name, array in vars(experts).items():
+        if not hasattr(array, "shape") and (array is not None or name in ("w13", "w2")):
+            raise TypeError(f"The experts' {name} must be an array, not {type(array).__name__}.")
+
+
 def check_fit(x: Float[Array, "... H"], experts: Experts, *, gated: bool) -> None:
     """Raise unless the experts' arrays agree with each other and with x."""
-    if not isinstance(experts, Experts):
-        raise TypeError(f"experts must be an Experts(w13, w2), not {type(experts).__name__}.")
+    check_experts(experts)
     for name, array in {"x": x, **vars(experts)}.items():
         if array is not None and not scheme_of(array) and not is_plain_float(array.dtype):
             raise TypeError(f"{name} is {array.dtype}; it must be a float of 16 bits or more.")

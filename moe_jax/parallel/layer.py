@@ -24,7 +24,7 @@ from moe_jax.parallel.weights import TENSOR_AXIS, expert_shardings, find_tensor_
 from moe_jax.routing.balance import count_slots
 from moe_jax.routing.inputs import checked_routing
 from moe_jax.routing.placement import Placement
-from moe_jax.routing.record import Routing
+from moe_jax.routing.record import Routing, as_routing
 from moe_jax.runner.registry import check_backend_name
 from moe_jax.runner.sharding import reshard
 from moe_jax.runner.tuned import Tiles, check_tiles
@@ -87,7 +87,7 @@ def expert_parallel(
         tiles: as in `fused_moe`, for the call that each rank makes on its own experts.
     """
     options = Options(as_activation(activation), weight_on_input, combine)
-    x = jnp.asarray(x)
+    x, routing = jnp.asarray(x), as_routing(routing)
     check_fit(x, experts, gated=options.activation.gated)
     check_positive("chunks", chunks)
     check_backend_name(backend)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array
 
-from moe_jax.experts import Experts, Matrices, as_dense, check_fit, is_plain_float
+from moe_jax.experts import Experts, Matrices, as_dense, check_experts, check_fit, is_plain_float
 from moe_jax.quant.array import QuantizedArray, with_input_scale
 from moe_jax.quant.loop import map_stack
 from moe_jax.quant.schemes import check_extras, scale_block
@@ -38,7 +38,7 @@ def quantize(
         input_scales: for fp8_tensor, static scales of the inputs of w13 and of w2, each the
             largest magnitude expected divided by 448. None scales every call by its own.
     """
-    _check_type(experts)
+    check_experts(experts)
     if isinstance(experts.w13, QuantizedArray) or isinstance(experts.w2, QuantizedArray):
         raise TypeError("The experts are quantised already. To change scheme, `dequantize` first.")
     experts = _in_stored_form(experts)
@@ -61,7 +61,7 @@ def dequantize(experts: Experts, dtype: DTypeLike = jnp.float32) -> Experts:
     """The experts with w13 and w2 as plain arrays of `dtype`, and gated w13 as [E, 2, I, H]."""
     if not is_plain_float(dtype):
         raise TypeError(f"dtype is {jnp.dtype(dtype)}; it must be a float of 16 bits or more.")
-    _check_type(experts)
+    check_experts(experts)
     w13, w2 = (_to_dense(matrices, jnp.dtype(dtype)) for matrices in (experts.w13, experts.w2))
     return _in_stored_form(dataclasses.replace(experts, w13=w13, w2=w2))
 
@@ -80,8 +80,3 @@ def _in_stored_form(experts: Experts) -> Experts:
     b13 = None if experts.b13 is None else experts.b13.reshape(form)
     w13 = cast(Array, experts.w13).reshape(*form, hidden)
     return dataclasses.replace(experts, w13=w13, b13=b13)
-
-
-def _check_type(experts: Experts) -> None:
-    if not isinstance(experts, Experts):
-        raise TypeError(f"Expected an Experts(w13, w2), but got {type(experts).__name__}.")

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, Shaped
 
-from moe_jax.routing.record import Routing, checked_ids
+from moe_jax.routing.record import Routing, as_routing, checked_ids
 
 Mask = Bool[Array, "..."] | None
 
@@ -71,8 +71,7 @@ def checked_routing(
     routing: Routing, num_experts: int, mask: Mask, token_shape: tuple[int, ...] | None = None
 ) -> Routing:
     """The routing with id -1 and weight 0 in every slot that is skipped or belongs to padding."""
-    if not isinstance(routing, Routing):
-        raise TypeError(f"routing must be a Routing(ids, weights), not {type(routing).__name__}.")
+    routing = as_routing(routing)
     shape = jnp.shape(routing.ids)
     if jnp.shape(routing.weights) != shape:
         raise ValueError(

@@ -20,6 +20,14 @@ class Routing:
     weights: Float[Array, "... k"]
 
 
+def as_routing(routing: Routing) -> Routing:
+    """The routing with lists made into arrays."""
+    if not isinstance(routing, Routing):
+        raise TypeError(f"routing must be a Routing(ids, weights), not {type(routing).__name__}.")
+    fields = routing.ids, routing.weights
+    return Routing(*(field if hasattr(field, "dtype") else jnp.asarray(field) for field in fields))
+
+
 def is_routed(ids: Int[Array, "*slots"], num_experts: int) -> Bool[Array, "*slots"]:
     """Which slots name a real expert."""
     return checked_ids(ids, num_experts) < num_experts

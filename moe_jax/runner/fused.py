@@ -12,7 +12,7 @@ from moe_jax.activation import Activation, as_activation
 from moe_jax.backends.base import Options
 from moe_jax.experts import Experts, cast_matrices, check_fit, in_parts
 from moe_jax.plan import check_row_count
-from moe_jax.routing.record import Routing, checked_ids
+from moe_jax.routing.record import Routing, as_routing, checked_ids
 from moe_jax.runner.passes import Inputs
 from moe_jax.runner.registry import Selected, layer_problem, select
 from moe_jax.runner.sharding import over_tokens
@@ -57,7 +57,7 @@ def fused_moe(
         tiles: a `Tiling` or a `Tuning`, in place of the backend's own rule for its tiles.
     """
     options = Options(as_activation(activation), weight_on_input, combine)
-    x = jnp.asarray(x)
+    x, routing = jnp.asarray(x), as_routing(routing)
     check_fit(x, experts, gated=options.activation.gated)
     _check_routing(x, routing)
     check_tiles(tiles, fuse=fuse)
@@ -106,8 +106,6 @@ def _run(
 
 
 def _check_routing(x: Array, routing: Routing) -> None:
-    if not isinstance(routing, Routing):
-        raise TypeError(f"routing must be a Routing(ids, weights), not {type(routing).__name__}.")
     ids, weights = routing.ids, routing.weights
     if not jnp.issubdtype(ids.dtype, jnp.integer) or not jnp.issubdtype(
         weights.dtype, jnp.floating

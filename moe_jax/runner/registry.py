@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Callable
 from typing import NamedTuple
 
+import jax.numpy as jnp
 from jaxtyping import Array
 
 from moe_jax.backends import triton
@@ -13,7 +14,7 @@ from moe_jax.backends.base import Backend, Problem
 from moe_jax.backends.reference import REFERENCE
 from moe_jax.backends.xla import XLA
 from moe_jax.device import device_of
-from moe_jax.experts import Experts
+from moe_jax.experts import Experts, check_experts
 
 
 def _mosaic() -> Backend:
@@ -56,6 +57,8 @@ def register_backend(backend: Backend) -> None:
 
 def choose_backend(x: Array, experts: Experts, *, backend: str = "auto") -> Choice:
     """The backend that `fused_moe` uses for these arguments, and the reason."""
+    check_experts(experts)
+    x = x if hasattr(x, "dtype") else jnp.asarray(x)  # A shape and a dtype are enough.
     return _choose(backend, layer_problem(x, experts))
 
 

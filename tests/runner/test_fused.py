@@ -3,6 +3,7 @@
 import dataclasses
 import subprocess
 import sys
+import types
 
 import jax
 import numpy as np
@@ -47,6 +48,8 @@ def choice_for(layer):
         ((x, (routing.ids, routing.weights), experts), {}, "not tuple"),
         ((x, routing, (experts.w13, experts.w2)), {}, "not tuple"),
         (changed(w2=experts.w2.transpose(0, 2, 1)), {}, r"w13 has shape \(5, 2, 16, 24\)"),
+        (changed(w2=experts.w2.tolist()), {}, "w2 must be an array, not list"),
+        (changed(w13=None), {}, "w13 must be an array, not NoneType"),
         (changed(w2=experts.w2[0]), {}, r"must be a non-empty \[E, H, I\]"),
         (changed(b2=experts.b2[0]), {}, r"b2 has shape \(24,\).*\(5, 24\)"),
         (changed(b13=experts.b13[:, 0]), {}, r"b13 has shape \(5, 16\)"),
@@ -83,6 +86,17 @@ def test_an_activation_passes_through_jit_as_an_argument():
     gelu = Activation("gelu")
     got = jax.jit(lambda activation: fused_moe(*LAYER, activation=activation))(gelu)
     assert_close(got, fused_moe(*LAYER, activation="gelu", backend="reference"), 1e-5)
+
+
+def test_tokens_and_routing_may_be_lists():
+    listed = Routing(routing.ids.tolist(), routing.weights.tolist())
+    np.testing.assert_array_equal(fused_moe(x.tolist(), listed, experts), fused_moe(*LAYER))
+    assert choose_backend(x.tolist(), experts) == choose_backend(x, experts)
+
+
+def test_choosing_a_backend_for_a_layer_points_to_its_experts():
+    with pytest.raises(TypeError, match=r"must be an Experts.* as `\.experts`"):
+        choose_backend(x, types.SimpleNamespace(experts=experts))
 
 
 def test_one_token_needs_no_leading_axis():
