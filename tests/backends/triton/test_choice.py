@@ -68,7 +68,7 @@ def test_an_unusable_extra_is_explained(monkeypatch, loading_afresh, version, me
     monkeypatch.setitem(sys.modules, "jax_triton", None)
     monkeypatch.setattr(jax, "__version_info__", version)
 
-    with pytest.raises(ValueError, match=rf"{message}.*pip install 'moe-jax\[triton\]'"):
+    with pytest.raises(ValueError, match=rf'{message}.*pip install "\.\[triton\]"'):
         fused_moe(*random_layer(), backend="triton")
     choice = choice_on("NVIDIA L40S")
     assert choice.name == "xla"
