@@ -20,7 +20,7 @@ from moe_jax.experts import Experts, Matrices, as_dense
 from moe_jax.quant.activations import quantize_rows, round_rows
 from moe_jax.quant.array import QuantizedArray, with_input_scale
 from moe_jax.quant.loop import as_bytes, from_bytes, map_stack
-from moe_jax.quant.schemes import SCHEMES
+from moe_jax.quant.schemes import SCHEMES, is_per_tensor
 from moe_jax.routing.record import Routing
 
 _einsum = functools.partial(jnp.einsum, precision=jax.lax.Precision.HIGHEST)
@@ -56,7 +56,7 @@ def _layer(x: Float[Array, "T H"], routing: Routing, experts: Experts, options: 
         return y.sum(1) if options.combine else y
 
     w2 = experts.w2
-    if isinstance(w2, QuantizedArray) and w2.scheme == "fp8_tensor" and w2.input_scale is None:
+    if isinstance(w2, QuantizedArray) and is_per_tensor(w2.scheme) and w2.input_scale is None:
         # One scale serves the activations of all experts, so it takes a pass of its own.
         peaks = map_stack(lambda step: jnp.abs(activations(*step)).max(), (indices, experts))
         scale = quantize_rows(jax.lax.stop_gradient(peaks)[None], w2)[1]

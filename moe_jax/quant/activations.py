@@ -7,7 +7,7 @@ from jaxtyping import Array, Float, Float32, Shaped
 from moe_jax.quant.array import QuantizedArray
 from moe_jax.quant.blocks import spread
 from moe_jax.quant.codes import SMALLEST_AMAX, limit_of, to_operand, to_scaled_operand
-from moe_jax.quant.schemes import SCHEMES
+from moe_jax.quant.schemes import is_per_tensor
 
 
 def quantize_rows(
@@ -20,7 +20,7 @@ def quantize_rows(
     if not weights.rounds_activations:
         raise ValueError(f"{weights.scheme} is weight-only: it does not quantise activations.")
     x, dtype = x.astype(jnp.float32), weights.data.dtype
-    if SCHEMES[weights.scheme].span != "tensor":
+    if not is_per_tensor(weights.scheme):
         return to_scaled_operand(x, (1, weights.block[1]), dtype)
     if weights.input_scale is None:
         scale = jnp.abs(x).max(initial=SMALLEST_AMAX) / limit_of(dtype)

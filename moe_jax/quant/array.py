@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, Float32, Shaped, UInt8
 from moe_jax.quant.blocks import pad_to_blocks, spread
 from moe_jax.quant.codes import from_e2m1, from_e8m0
 from moe_jax.quant.packing import pack, unpack
-from moe_jax.quant.schemes import SCHEMES
+from moe_jax.quant.schemes import SCHEMES, is_per_tensor
 
 _ROW_ALIGNMENT = 16  # The GPU's copy engine needs each row to start on a multiple of 16 bytes.
 
@@ -123,8 +123,8 @@ def with_parts(array: QuantizedArray, parts: int) -> QuantizedArray:
         return jax.tree.map(lambda leaf: leaf[:, None], array)
 
     (count, rows, columns), (height, width) = array.shape, array.block
-    inner, is_per_tensor = rows // parts, SCHEMES[array.scheme].span == "tensor"
-    if inner % height and not is_per_tensor:
+    inner, one_scale = rows // parts, is_per_tensor(array.scheme)
+    if inner % height and not one_scale:
         raise ValueError(
             f"w13 has shape {array.shape} and a scale for every {height} rows, so one block spans "
             f"gate and up, which have {inner} rows each. Quantise it as [E, 2, I, H]."
@@ -145,12 +145,12 @@ def with_parts(array: QuantizedArray, parts: int) -> QuantizedArray:
             if array.rounds_activations
             else jax.lax.map(split_data, array)
         ),
-        scales=shared(array.scales) if is_per_tensor else split(array.scales),
+        scales=shared(array.scales) if one_scale else split(array.scales),
         zero_points=jax.tree.map(split, array.zero_points),
         input_scale=jax.tree.map(shared, array.input_scale),
         scheme=array.scheme,
         matrix_shape=(inner, columns),
-        block=(inner if is_per_tensor else height, width),
+        block=(inner if one_scale else height, width),
     )
 
 

@@ -39,6 +39,11 @@ SCHEMES = {
 }
 
 
+def is_per_tensor(scheme: str | None) -> bool:
+    """Whether a whole matrix shares one scale, and so do all the rows that go into a product."""
+    return scheme is not None and SCHEMES[scheme].span == "tensor"
+
+
 def scale_block(
     scheme: str, matrix_shape: tuple[int, int], group_size: int | None
 ) -> tuple[int, int]:

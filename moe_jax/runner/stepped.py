@@ -14,6 +14,7 @@ from jaxtyping import Array
 from moe_jax.backends.base import Options, Steps
 from moe_jax.backends.xla import xla_layer
 from moe_jax.experts import Experts
+from moe_jax.quant.schemes import is_per_tensor
 from moe_jax.routing.record import Routing
 from moe_jax.runner import passes
 from moe_jax.runner.opaque import reverse_mode_only, run_opaque
@@ -89,7 +90,7 @@ def _merging_under_vmap(infer: Callable[[Inputs], Array]) -> Callable[[Inputs], 
     @wrapped.def_vmap
     def rule(size: int, batched: list[Any], inputs: Inputs) -> tuple[Array, bool]:
         (flags,) = batched
-        shares_scale = inputs.experts.scheme == "fp8_tensor"  # Among all the tokens of a call.
+        shares_scale = is_per_tensor(inputs.experts.scheme)  # Among all the tokens of a call.
         if any(jax.tree.leaves(flags.experts)) or shares_scale:
             axes = jax.tree.map(lambda flag: 0 if flag else None, flags)
             return jax.vmap(infer, [axes])(inputs), True
