@@ -15,6 +15,7 @@ from jaxtyping import Array, Float, Int
 
 from moe_jax.activation import activate
 from moe_jax.backends.base import Backend, Options, layer_precision
+from moe_jax.device import device_of
 from moe_jax.experts import Experts, Matrices, as_dense
 from moe_jax.plan import (
     Plan,
@@ -111,14 +112,19 @@ def _map_blocks(
 ) -> Float[Array, "P N"]:
     """Apply `function` to each block of `rows` [P, ...] and its expert of `weights` [E, ...]."""
 
-    stacks = as_bytes(weights)
+    # On a CPU, XLA widens a whole stack of fp8 to slice it, and copies one that is viewed as bytes
+    # ahead of the loop. So there the view is taken in the loop, where a barrier holds it.
+    stacks = as_bytes(weights) if device_of(plan.block_experts).is_gpu else weights
 
     @jax.checkpoint  # Or the backward pass would keep a copy of the weights for each block.
     def one_block(step: tuple[Rows, Array]) -> Array:
         block, expert = step
 
         def pick(stack: Array) -> Array:  # An unused block must not see an idle expert's NaNs.
-            mine = jax.lax.dynamic_index_in_dim(stack, expert, keepdims=False)
+            index = expert
+            if stack.dtype == jnp.float8_e4m3fn:
+                stack, index = as_bytes(jax.lax.optimization_barrier((stack, expert)))
+            mine = jax.lax.dynamic_index_in_dim(stack, index, keepdims=False)
             return jnp.where(expert < len(stack), mine, 0)
 
         return function(block, from_bytes(jax.tree.map(pick, stacks), weights))

@@ -3,7 +3,7 @@
 import jax
 import pytest
 
-from moe_jax import fused_moe
+from moe_jax import fused_moe, quantize
 from tests.layers import random_layer, with_gradients
 
 
@@ -34,6 +34,13 @@ def test_scratch_does_not_grow_with_the_experts(function):
         return compiled.memory_analysis().temp_size_in_bytes
 
     assert scratch(64) < 1.5 * scratch(8)
+
+
+def test_one_token_copies_no_stack_of_fp8_experts():
+    x, routing, experts = random_layer(1, 128, 128, 64, 2)
+    experts = jax.eval_shape(lambda experts: quantize(experts, "fp8_block"), experts)
+    compiled = jax.jit(forward).lower((x, routing, experts)).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < experts.w2.data.size / 2
 
 
 @pytest.mark.parametrize("experts", [2, 8, 60, 2048])
