@@ -14,7 +14,6 @@ from moe_jax.parallel import expert_parallel, expert_shardings
 from tests.layers import Layer, assert_close, normal, random_layer
 
 DISPATCHERS = ["standard", "normal", "prefill", "low_latency"]
-MOVING = DISPATCHERS[1:]
 EXACT = 1e-5
 
 

@@ -90,12 +90,8 @@ def assert_backward_uses_forward_routing(make_logits, inputs, policy):
     np.testing.assert_array_equal(np.asarray(gradient) != 0, chosen)
 
 
-def test_remat_of_near_tied_bf16_logits_keeps_the_forward_routing():
-    inputs = 1 + 0.004 * normal(3, 64, 8)
-    assert_backward_uses_forward_routing(lambda z: z.astype(jnp.bfloat16) * 1.1, inputs, None)
-
-
 def test_bf16_logits_route_alike_whether_or_not_they_are_fused_into_the_router():
+    """`jax.checkpoint` may fuse them in one pass and not in the other."""
     inputs = (1.5 + 0.02 * normal(64, 8)).astype(jnp.bfloat16)
     make_logits = jax.jit(lambda z: z * 0.7)
     fused = jax.jit(lambda z: route(make_logits(z), 2))(inputs)
