@@ -70,6 +70,8 @@ def make_plan(ids: Int[Array, "... k"], num_experts: int, block_size: int = 1) -
 
 def permute(x: Float[Array, "... H"], plan: Plan) -> Float[Array, "P H"]:
     """Copy each token to the rows of its slots. Padding rows are zero."""
+    _check_plan(plan)
+    x = jnp.asarray(x)
     if x.ndim == 0 or x.shape[:-1] != plan.slot_rows.shape[:-1]:
         raise ValueError(
             f"x has shape {x.shape}, but the plan is for ids of shape {plan.slot_rows.shape}: "
@@ -92,6 +94,8 @@ def unpermute(
     `combine=False` leaves out the sum and gives [..., k, H]. A skipped slot gives zeros,
     and padding rows are never read.
     """
+    _check_plan(plan)
+    rows, weights = jnp.asarray(rows), None if weights is None else jnp.asarray(weights)
     if rows.ndim != 2 or len(rows) != len(plan.row_slots):
         raise ValueError(f"rows has shape {rows.shape}; the plan needs [{len(plan.row_slots)}, H].")
     if weights is not None and weights.shape != plan.slot_rows.shape:
@@ -153,6 +157,11 @@ def balanced_block_size(rows: int, groups: int, largest: int) -> int:
 def check_row_count(rows: int) -> None:
     if rows > MAX_ROWS:
         raise ValueError(f"This call needs {rows} rows; the limit is {MAX_ROWS}. Split the batch.")
+
+
+def _check_plan(plan: Plan) -> None:
+    if not isinstance(plan, Plan):
+        raise TypeError(f"plan must be the Plan that make_plan gives, not {type(plan).__name__}.")
 
 
 def _count_below(ascending: Int[Array, " n"], limits: Int[Array, " m"]) -> Int[Array, " m"]:

@@ -91,3 +91,15 @@ def test_own_experts_between_permute_and_unpermute():
 def test_bad_input_is_named(call, message):
     with pytest.raises((TypeError, ValueError), match=message):
         call(make_plan(np.zeros((3, 2), int), 4))
+
+
+def test_lists_are_taken_and_ids_are_no_plan():
+    ids = [[1], [0]]
+    plan = make_plan(ids, 2)
+
+    rows = permute([[1.0], [2.0]], plan)
+
+    np.testing.assert_array_equal(unpermute(rows.tolist(), plan, [[3.0], [5.0]]), [[3], [10]])
+    for move in (permute, unpermute):
+        with pytest.raises(TypeError, match="the Plan that make_plan gives, not list"):
+            move(rows, ids)
