@@ -40,7 +40,7 @@ from moe_jax.routing.selection import GroupScore, Selection
 from moe_jax.runner.fused import fused_moe
 from moe_jax.runner.registry import check_backend_name
 from moe_jax.runner.route import route
-from moe_jax.runner.tuned import Tiles, check_tiles
+from moe_jax.runner.tuned import TileSettings, check_tiles
 
 _LECUN_NORMAL = nnx.initializers.lecun_normal()
 
@@ -95,7 +95,7 @@ class MoE(nnx.Module):
         bias_init: Initializer = nnx.initializers.zeros,
         token_spec: PartitionSpec | None = None,
         backend: str = "auto",
-        tiles: Tiles = None,
+        tiles: TileSettings = None,
         mesh: Mesh | None = None,
         axis: str = "expert",
         tensor_axis: str | None = TENSOR_AXIS,
@@ -175,7 +175,7 @@ class MoE(nnx.Module):
         revision: str | None = None,
         dtype: Dtype | None = None,
         backend: str = "auto",
-        tiles: Tiles = None,
+        tiles: TileSettings = None,
         mesh: Mesh | None = None,
         **mesh_options: Any,
     ) -> Self:

@@ -27,7 +27,7 @@ from moe_jax.routing.placement import Placement
 from moe_jax.routing.record import Routing, as_routing
 from moe_jax.runner.registry import check_backend_name
 from moe_jax.runner.sharding import reshard
-from moe_jax.runner.tuned import Tiles, check_tiles
+from moe_jax.runner.tuned import TileSettings, check_tiles
 
 _BY_NAME: dict[str, Dispatcher] = {
     dispatcher.format: dispatcher for dispatcher in (Standard(), Normal(), Prefill(), LowLatency())
@@ -66,7 +66,7 @@ def expert_parallel(
     fuse: bool = True,
     token_spec: PartitionSpec | None = None,
     backend: str = "auto",
-    tiles: Tiles = None,
+    tiles: TileSettings = None,
 ) -> Any:
     """`fused_moe` with the experts divided among the ranks of a mesh axis.
 

@@ -10,7 +10,7 @@ from moe_jax.parallel.rows import row_tokens, spread, sum_rows
 from moe_jax.plan import take_rows
 from moe_jax.routing.record import Routing, is_routed
 from moe_jax.runner.fused import fused_moe
-from moe_jax.runner.tuned import Tiles
+from moe_jax.runner.tuned import TileSettings
 
 
 def run_experts(
@@ -21,7 +21,7 @@ def run_experts(
     combine: bool = True,
     fuse: bool = True,
     backend: str = "auto",
-    tiles: Tiles = None,
+    tiles: TileSettings = None,
 ) -> CombineInput:
     """Answer a dispatch with this rank's L experts. The options are those of `fused_moe`."""
     handle = dispatched.handle

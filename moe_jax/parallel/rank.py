@@ -17,7 +17,7 @@ from moe_jax.parallel.records import Handle
 from moe_jax.parallel.rounds import sum_rounds
 from moe_jax.routing.record import Routing, checked_ids
 from moe_jax.runner.sharding import vary_alike
-from moe_jax.runner.tuned import Tiles
+from moe_jax.runner.tuned import TileSettings
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Settings:
     options: Options
     fuse: bool
     backend: str
-    tiles: Tiles = None
+    tiles: TileSettings = None
 
 
 class _Chunk(NamedTuple):

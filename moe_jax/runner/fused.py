@@ -18,7 +18,7 @@ from moe_jax.runner.registry import Selected, layer_problem, select
 from moe_jax.runner.sharding import over_tokens
 from moe_jax.runner.staged import staged_layer
 from moe_jax.runner.stepped import stepped_layer
-from moe_jax.runner.tuned import Tiles, check_tiles, steps_for, usable_tiles
+from moe_jax.runner.tuned import TileSettings, check_tiles, steps_for, usable_tiles
 
 
 def fused_moe(
@@ -32,7 +32,7 @@ def fused_moe(
     fuse: bool = True,
     token_spec: PartitionSpec | None = None,
     backend: str = "auto",
-    tiles: Tiles = None,
+    tiles: TileSettings = None,
 ) -> Float[Array, "... H"]:
     """Send each token through its chosen experts and sum their weighted answers.
 
@@ -76,7 +76,7 @@ def _run(
     selected: Selected,
     fuse: bool,
     token_spec: PartitionSpec | None,
-    tiles: Tiles,
+    tiles: TileSettings,
 ) -> Array:
     backend = selected.backend
 

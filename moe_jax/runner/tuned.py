@@ -8,11 +8,11 @@ from moe_jax.tiling import Tiling
 from moe_jax.tuning.entry import workload_of
 from moe_jax.tuning.record import Tuning, tiling_for
 
-Tiles = Tiling | Tuning | None
+TileSettings = Tiling | Tuning | None
 
 
-def check_tiles(tiles: Tiles, *, fuse: bool = True) -> None:
-    if not isinstance(tiles, Tiles):
+def check_tiles(tiles: TileSettings, *, fuse: bool = True) -> None:
+    if not isinstance(tiles, TileSettings):
         raise TypeError(
             f"tiles must be a Tiling or a Tuning, not {type(tiles).__name__}. For a file from "
             "`moe-jax tune`, pass Tuning.load(path)."
@@ -21,7 +21,7 @@ def check_tiles(tiles: Tiles, *, fuse: bool = True) -> None:
         raise ValueError("tiles set the fused kernels, so they have no use with fuse=False.")
 
 
-def usable_tiles(tiles: Tiles, backend: Backend, *, is_named: bool) -> Tiles:
+def usable_tiles(tiles: TileSettings, backend: Backend, *, is_named: bool) -> TileSettings:
     """Under "auto" a backend without tiles only warns, so that a GPU's program runs on a CPU."""
     if tiles is None or backend.tuner is not None:
         return tiles
@@ -38,7 +38,9 @@ def usable_tiles(tiles: Tiles, backend: Backend, *, is_named: bool) -> Tiles:
     return None
 
 
-def steps_for(backend: Backend, tiles: Tiles, inputs: Inputs, options: Options) -> Steps | None:
+def steps_for(
+    backend: Backend, tiles: TileSettings, inputs: Inputs, options: Options
+) -> Steps | None:
     """`inputs` are one device's, with x as [T, H]."""
     if tiles is None or backend.tuner is None:
         return backend.steps
