@@ -4,6 +4,8 @@ They are applied once, to the finished sums.
 """
 
 import dataclasses
+from collections.abc import Sequence
+from typing import ClassVar
 
 import jax.numpy as jnp
 from jaxtyping import Array
@@ -20,11 +22,15 @@ from moe_jax.backends.mosaic.product import (
     post,
     spread,
 )
+from moe_jax.backends.mosaic.tiles import GRANULE, HEIGHTS
 
 
 @dataclasses.dataclass(frozen=True)
 class RowScaledProduct(DenseProduct):
     """One scale for each row and one for each feature, or for each matrix."""
+
+    granule: ClassVar[int] = GRANULE  # An int8 wgmma has no widths in between.
+    heights: ClassVar[Sequence[int]] = range(64, HEIGHTS[-1] + 1, granule)
 
     @property
     def data(self) -> Array:

@@ -145,6 +145,7 @@ def _text(width: int, a: Left, b: Operand, widths: Sequence[int] | None, lifts: 
     depth = b.lines_smem.shape[-1] // _INSTRUCTIONS
 
     def product(n: int) -> list[str]:
+        assert n % (16 if kind == "s8" else WIDTH_STEP) == 0, "The hardware has no such width."
         head = f"wgmma.mma_async.sync.aligned.m64n{n}k{depth}.{types}"
         sums = _braced([f"${i}" for i in range(n // 2)])
         terms = [f"{head.replace('s8', 'u8')} {sums}, ones, ones"] * lifts
