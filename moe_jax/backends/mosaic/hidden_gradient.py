@@ -13,6 +13,7 @@ sums are added afterwards, so that no atomics are needed.
 
 import functools
 import itertools
+import math
 import operator
 from collections.abc import Iterable, Iterator
 
@@ -48,6 +49,18 @@ def _sigmoid_slope(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array
     """Two instructions, where differentiating through tanh takes six."""
     value = FAST_CURVES.sigmoid(primals[0])
     return value, tangents[0] * (value - value * value)
+
+
+@jax.custom_jvp
+def _erf(z: Array) -> Array:
+    return FAST_CURVES.erf(z)
+
+
+@_erf.defjvp
+def _erf_slope(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    """From jax 0.12, erf's own rule asks exp for an accuracy that kernels do not offer."""
+    (z,) = primals
+    return FAST_CURVES.erf(z), tangents[0] * (2 / math.sqrt(math.pi) * jnp.exp(-z * z))
 
 
 def hidden_gradient(
@@ -109,7 +122,7 @@ def _differentiate(
 ) -> tuple[list[Array], Array, Array]:
     """dh for each part, each feature's share of dw, and a′. All are [64, chunk]."""
     allow_autodiff_in_kernels()
-    function = functools.partial(activate, options.activation, curves=Curves(sigmoid=_sigmoid))
+    function = functools.partial(activate, options.activation, curves=Curves(_sigmoid, _erf))
     if not options.weight_on_input:
         a, pull_back = jax.vjp(function, h)
         return pull_back(weights * da)[0], da * a, weights * a
