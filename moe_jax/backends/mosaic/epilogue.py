@@ -93,7 +93,7 @@ def run_product(
         return schedule.tile_count(refs) * product.columns
 
     def locate(refs: Refs, number: Scalar) -> Job:
-        number = jnp.maximum(job_count(refs) - 1 - number, 0) if follows else number
+        number = job_count(refs) - 1 - number if follows else number
         return schedule.locate(refs, number, product.columns, product.granule)
 
     program = Program(

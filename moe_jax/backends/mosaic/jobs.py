@@ -14,7 +14,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from moe_jax.backends.mosaic import lanes
-from moe_jax.backends.mosaic.lanes import Ref, Scalar, rem
+from moe_jax.backends.mosaic.lanes import Ref, Scalar, ceil_div, rem
 
 
 class Job(NamedTuple):
@@ -26,8 +26,17 @@ class Job(NamedTuple):
     column: Scalar  # Which of the tiles that share those rows.
 
 
-# Given the number of the block's last job or -1, and a word of shared memory.
-NextJob = Callable[[Scalar, Ref], Scalar]
+class Queue(NamedTuple):
+    """Block b starts with job b.
+
+    Attributes:
+        stop: the number from which there are no jobs for this block.
+        after: given the number of a job and a word of shared memory, finds that of the next.
+    """
+
+    stop: Scalar
+    after: Callable[[Scalar, Ref], Scalar]
+
 
 _DRAW = """{
     .reg .pred mine;
@@ -37,14 +46,20 @@ _DRAW = """{
 }"""
 
 
-def job_queue(blocks: int, counter: Ref | None) -> NextJob:
-    """Block b starts with job b. Given a counter, it draws the rest from that."""
-    if counter is None:
-        return lambda last, _: jnp.where(last < 0, lax.axis_index("block"), last + blocks)
+def in_even_rounds(count: Scalar, blocks: int) -> Queue:
+    """Every n-th job, with the fewest blocks n that need no extra round.
 
-    def draw(ticket_smem: Ref) -> Scalar:
+    Half the blocks can use all the memory's bandwidth, but the few of a short last round cannot.
+    """
+    working = ceil_div(count, jnp.maximum(ceil_div(count, blocks), 1))
+    stop = jnp.where(lax.axis_index("block") < working, count, 0)
+    return Queue(stop, lambda last, _: last + working)
+
+
+def by_ticket(count: Scalar, blocks: int, counter_gmem: Ref) -> Queue:
+    def draw(_: Scalar, ticket_smem: Ref) -> Scalar:
         lane = rem(lanes.thread_index(), lanes.WARPGROUP)
-        (ticket,) = lanes.ptx(_DRAW, lane, address_of=counter, results=1, writes=True)
+        (ticket,) = lanes.ptx(_DRAW, lane, address_of=counter_gmem, results=1, writes=True)
 
         @pl.when(lane == 0)
         def _tell_the_others() -> None:
@@ -53,8 +68,4 @@ def job_queue(blocks: int, counter: Ref | None) -> NextJob:
         lanes.sync_warpgroup()
         return jnp.int32(blocks) + ticket_smem[0]
 
-    def next_job(last: Scalar, ticket_smem: Ref) -> Scalar:
-        first = lax.axis_index("block")
-        return lax.cond(last < 0, lambda: first, lambda: draw(ticket_smem))
-
-    return next_job
+    return Queue(count, draw)

@@ -23,7 +23,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Int
 
-from moe_jax.backends.mosaic.jobs import Job, NextJob, job_queue
+from moe_jax.backends.mosaic.jobs import Job, Queue, by_ticket, in_even_rounds
 from moe_jax.backends.mosaic.lanes import Scalar
 from moe_jax.backends.mosaic.launch import Refs, launch
 from moe_jax.backends.mosaic.ring import Ring, barriers, feed
@@ -47,7 +47,7 @@ class Program(NamedTuple):
 
     Attributes:
         job_count: the number of jobs.
-        locate: finds the job with a given number, or anything if there is no such job.
+        locate: finds the job with a given number.
         steps, turns: how many stages a job's operands and its results take.
         load(refs, job, box, slot): the producer's work on all the steps. `box` is the mailbox.
         compute(refs, job, box, slot): a consumer's work.
@@ -115,8 +115,13 @@ def run_pipeline(
         @pl.when(role > tiles.consumers)
         def _clerk() -> None:
             _share_registers(tiles, _CLERK)
-            next_job = job_queue(blocks, refs.counter_gmem)
-            post = functools.partial(_post, refs, program, next_job, most_jobs)
+            count, tickets = program.job_count(refs), refs.counter_gmem
+            queue = (
+                in_even_rounds(count, blocks)
+                if tickets is None
+                else by_ticket(count, blocks, tickets)
+            )
+            post = functools.partial(_post, refs, program, queue)
             _follow(refs, program, functools.partial(_send, refs, program, tiles), post)
             _await_all(refs.mail)
 
@@ -183,11 +188,8 @@ def _follow(
     refs.mail.release(lax.while_loop(lambda state: state[0], one_job, start)[1])
 
 
-def _post(
-    refs: Refs, program: Program, next_job: NextJob, most_jobs: int, box: Scalar, last: Scalar
-) -> Scalar:
+def _post(refs: Refs, program: Program, queue: Queue, box: Scalar, last: Scalar) -> Scalar:
     """Post the job that follows the one numbered `last`, and give its number."""
-    count = program.job_count(refs)
 
     def write(job: Job) -> None:
         for field, value in enumerate(job):
@@ -195,19 +197,20 @@ def _post(
 
     def post_next() -> Scalar:
         refs.mail.await_empty(box)
-        number = next_job(last, refs.mail_smem.at[box, pl.ds(NOTES - 1, 1)])
-        job = program.locate(refs, jnp.minimum(number, most_jobs - 1))  # Need not wait for `count`.
+        first, ticket_smem = lax.axis_index("block"), refs.mail_smem.at[box, pl.ds(NOTES - 1, 1)]
+        number = lax.cond(last < 0, lambda: first, lambda: queue.after(last, ticket_smem))
 
-        @pl.when(number < count)
+        @pl.when(number < queue.stop)
         def _job() -> None:
+            job = program.locate(refs, number)
             write(job)
             program.annotate(refs, job, box)
 
-        pl.when(number >= count)(lambda: write(Job(*[jnp.int32(_NO_MORE)] * len(Job._fields))))
+        pl.when(number >= queue.stop)(lambda: write(Job(*[jnp.int32(_NO_MORE)] * len(Job._fields))))
         plgpu.barrier_arrive(refs.mail.full.at[box])
         return number
 
-    return lax.cond(last < count, post_next, lambda: last)
+    return lax.cond(last < queue.stop, post_next, lambda: last)
 
 
 def _produce(
