@@ -28,7 +28,7 @@ from moe_jax.backends.mosaic import MOSAIC
 from moe_jax.bench.cases import SHAPES, TOLERANCE, Case
 from moe_jax.bench.layer import normal
 from moe_jax.bench.results import Measurement, describe, versions
-from moe_jax.bench.timing import Step, microseconds, rotated
+from moe_jax.bench.timing import Step, microseconds, rotated, with_few_outputs
 from moe_jax.device import device_of
 
 _TOKENS, _EXPERTS, _TOP_K = 8192, 256, 8
@@ -143,15 +143,7 @@ def _layer_job() -> Job:
 
 
 def _compile(job: Job) -> Callable[[], list[PyTree]]:
-    def run(weights: PyTree, batches: Sequence[PyTree]) -> list[PyTree]:
-        """One number from each output keeps it from being dead code.
-
-        Each array that is returned costs the host more time than these kernels take.
-        """
-        *earlier, last = rotated(jax.jit(job.step))(weights, batches)
-        samples = [leaf.ravel()[0].astype(jnp.float32) for leaf in jax.tree.leaves(earlier)]
-        return [jnp.stack(samples), last]
-
+    run = with_few_outputs(rotated(jax.jit(job.step)))
     program = jax.jit(run).lower(job.weights, job.batches).compile()
     return functools.partial(program, job.weights, job.batches)
 

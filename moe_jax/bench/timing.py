@@ -1,18 +1,21 @@
 """Time a JAX computation as the device sees it, with the host's work hidden."""
 
+import math
 import statistics
 import time
 from collections.abc import Callable, Sequence
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PyTree
 
 Step = Callable[[PyTree, PyTree], PyTree]  # (weights, batch) -> outputs
 
 SECONDS = 0.1
-_SAMPLES = 20
-_FEWEST_SAMPLES = 3
+# The host may learn a millisecond late that the device has finished, so a sample must be long.
+_SAMPLE_SECONDS = 0.04
+_FEWEST_SAMPLES = 5
 
 
 def seconds_for(tokens: int) -> float:
@@ -41,6 +44,20 @@ def rotated(step: Step) -> Callable[[PyTree, Sequence[PyTree]], list[PyTree]]:
     return run
 
 
+def with_few_outputs(run: Callable[..., list[PyTree]]) -> Callable[..., list[PyTree]]:
+    """`run`, giving its last output and one number of each other, so that none is dead code.
+
+    Each array that is returned costs the host about as much time as the smallest layers take.
+    """
+
+    def condensed(*arguments: PyTree) -> list[PyTree]:
+        *earlier, last = run(*arguments)
+        numbers = [leaf.ravel()[0].astype(jnp.float32) for leaf in jax.tree.leaves(earlier)]
+        return [jnp.array(numbers), last]
+
+    return condensed
+
+
 def microseconds(launch: Callable[[], PyTree], seconds: float = SECONDS) -> float:
     """The median time of `launch` over at least `seconds` of back-to-back work."""
 
@@ -54,8 +71,15 @@ def microseconds(launch: Callable[[], PyTree], seconds: float = SECONDS) -> floa
         marker.block_until_ready()
         return time.perf_counter()
 
-    warm = finish(enqueue(1))
-    count = max(1, round(seconds / _SAMPLES / (finish(enqueue(1)) - warm)))
+    def duration(count: int) -> float:
+        began = time.perf_counter()
+        return finish(enqueue(count)) - began
+
+    duration(1)  # The first launch is slow.
+    count = 1
+    while (taken := duration(count)) < _SAMPLE_SECONDS / 4:
+        count *= 4
+    count = math.ceil(count * min(seconds, _SAMPLE_SECONDS) / taken)
 
     # The next sample is queued before this one is awaited, so the device never runs dry.
     running = enqueue(count)

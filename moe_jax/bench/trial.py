@@ -10,7 +10,7 @@ from jax.stages import Compiled
 from jaxtyping import Array, Float, PyTree
 
 from moe_jax.bench.results import Measurement, describe
-from moe_jax.bench.timing import SECONDS, Step, microseconds, rotated
+from moe_jax.bench.timing import SECONDS, Step, microseconds, rotated, with_few_outputs
 from moe_jax.experts import Matrices
 from moe_jax.quant.array import QuantizedArray
 
@@ -21,6 +21,7 @@ UNTUNED: dict[str, str | bool | int] = {
     "xla_gpu_autotune_level": 0,
     "xla_gpu_enable_triton_gemm": False,
 }
+_SMALL_OUTPUT = 2**14  # bytes. A call with a larger one outlasts the host's share of it.
 
 
 class Work(NamedTuple):
@@ -53,6 +54,7 @@ class Trial(NamedTuple):
     batches: Compiled
     rotated: Compiled
     error: Compiled
+    held_bytes: int  # Of outputs that the rotation keeps in its scratch space.
 
 
 def relative_error(actual: PyTree, expected: PyTree) -> Float[Array, ""]:
@@ -107,12 +109,17 @@ def _compile(work: Work, draw_weights: Future[Compiled], draw_batches: Future[Co
     weights, batches = jax.eval_shape(work.weights), jax.eval_shape(work.batches)
     step = jax.jit(work.step)  # The rotation reuses the step's trace.
     outputs = step.eval_shape(weights, batches[0])
+    size = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(outputs))
+    run, held = rotated(step), 0
+    if size <= _SMALL_OUTPUT:
+        run, held = with_few_outputs(run), size * (len(batches) - 1)
     return Trial(
         work,
         draw_weights.result(),
         draw_batches.result(),
-        jax.jit(rotated(step)).lower(weights, batches).compile(),
+        jax.jit(run).lower(weights, batches).compile(),
         _untuned(error, outputs, weights, batches[0]),
+        held,
     )
 
 
@@ -135,6 +142,8 @@ def _measure(trial: Trial) -> Measurement:
     return Measurement(
         microseconds=round(whole / len(batches), 2),
         error=error,
-        scratch_bytes=None if memory is None else memory.temp_size_in_bytes,
+        scratch_bytes=None
+        if memory is None
+        else max(0, memory.temp_size_in_bytes - trial.held_bytes),
         config=trial.work.config,
     )

@@ -1,3 +1,4 @@
+import math
 import time
 
 import jax
@@ -8,7 +9,7 @@ import pytest
 from moe_jax.bench.cases import Case, parse_shape
 from moe_jax.bench.layer import fused_moe_work
 from moe_jax.bench.results import OUT_OF_MEMORY, describe
-from moe_jax.bench.timing import SECONDS, microseconds, rotated
+from moe_jax.bench.timing import SECONDS, microseconds, rotated, with_few_outputs
 from moe_jax.bench.trial import Work, compile_all, measure
 
 
@@ -82,3 +83,26 @@ def test_running_out_of_memory_is_told_from_other_failures():
 
     assert describe(error) == OUT_OF_MEMORY
     assert describe(ValueError("bad")) == "ValueError: bad"
+
+
+def test_late_news_from_the_device_does_not_bias_the_time(monkeypatch):
+    clock = {"device": 0.0}
+    monkeypatch.setattr(time, "perf_counter", lambda: math.ceil(clock["device"] * 1e3) / 1e3)
+
+    def launch():
+        clock["device"] += 610e-6
+        return jnp.zeros(())
+
+    assert microseconds(launch) == pytest.approx(610, rel=0.025)
+
+
+def test_a_rotation_with_few_outputs_still_makes_every_call():
+    weights, batches = draw_weights(), draw_batches()
+    program = (
+        jax.jit(with_few_outputs(rotated(lambda w, x: x @ w))).lower(weights, batches).compile()
+    )
+
+    numbers, last = program(weights, batches)
+
+    np.testing.assert_allclose(numbers, [9, 18])
+    np.testing.assert_allclose(last, batches[-1] @ weights)
