@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Float32, Shaped, UInt8
 
-from moe_jax.quant.blocks import pad_to_blocks, spread
-from moe_jax.quant.codes import from_e2m1, from_e8m0
+from moe_jax.quant.blocks import cut, pad_to_blocks, spread
+from moe_jax.quant.codes import SMALLEST_AMAX, from_e2m1, from_e8m0
 from moe_jax.quant.packing import pack, unpack
 from moe_jax.quant.schemes import SCHEMES, is_per_tensor
 
@@ -97,6 +97,9 @@ def from_codes(
 ) -> QuantizedArray:
     """Lay out codes that come one to an element, and the scales of their grid of blocks."""
     rows, columns = codes.shape[-2:]
+    if scheme == "int8_block":  # The kernels' rounding errors grow with the largest scale.
+        is_empty = ~cut(codes != 0, block).any((-3, -1))
+        scales = jnp.where(is_empty, scales.clip(-SMALLEST_AMAX, SMALLEST_AMAX), scales)
     return QuantizedArray(
         data=_lay_out(codes, scheme),
         scales=scales.mT,

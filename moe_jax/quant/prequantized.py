@@ -8,7 +8,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, UInt8
 
 from moe_jax.quant.array import QuantizedArray, from_codes, with_input_scale
-from moe_jax.quant.blocks import cut, grid_shape
+from moe_jax.quant.blocks import grid_shape
 from moe_jax.quant.loop import map_stack
 from moe_jax.quant.schemes import SCHEMES, check_extras, scale_block
 
@@ -80,8 +80,6 @@ def _repack(
         codes, scales, zero_points = arrays
         if SCHEMES[scheme].operand is not None:
             scales = scales.astype(jnp.float32)
-            if scheme == "int8_block":  # The kernels' rounding errors grow with the largest scale.
-                scales *= cut(codes != 0, block).any((-3, -1))
         elif SCHEMES[scheme].bits == 4:
             codes = _nibbles(codes.reshape(*scales.shape[:-1], -1))
         elif codes.dtype == jnp.int8:

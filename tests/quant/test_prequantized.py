@@ -112,11 +112,11 @@ def test_data_that_does_not_fit_is_named(data, steps, scheme, options, complaint
         quantized_array(data, steps, scheme, **options)
 
 
-def test_an_empty_int8_block_loses_its_scale():
+def test_an_empty_int8_block_gets_a_tiny_scale():
     data, given = codes(100, E, 130, 200).astype(np.int8) + 1, scales(E, 2, 2)
     data[1, 128:, :128] = 0
     expected = given.copy()
-    expected[1, 1, 0] = 0
+    expected[1, 1, 0] = 1e-10
 
     array = quantized_array(data, given, "int8_block")
 
