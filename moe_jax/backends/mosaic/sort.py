@@ -1,4 +1,4 @@
-"""Sorting the slots by expert, and scheduling their tiles,.
+"""Sorting the slots by expert, and scheduling their tiles.
 
 A counting sort. Each block places a run of consecutive slots, once `counting` has told it how many
 come before. The slots of an expert stay in order, so the result is `make_plan`'s on every run.
