@@ -45,6 +45,10 @@ class BlockScaledProduct(DenseProduct):
         return self.matrices.data
 
     @property
+    def is_integer(self) -> bool:
+        return self.data.dtype == jnp.int8
+
+    @property
     def slabs(self) -> int:
         return self.tiles.features // SLAB
 
@@ -76,7 +80,7 @@ class BlockScaledProduct(DenseProduct):
                 "scales_smem": Buffer((lines, self.tiles.consumers * SHARE), jnp.float32),
                 "block_scales_smem": Buffer((lines, self.blocks), jnp.float32),
             },
-            scratch={"ones_smem": Buffer((WARP,), jnp.int32)},
+            scratch={"ones_smem": Buffer((WARP,), jnp.int32)} if self.is_integer else {},
             # If rows are gathered, the scales land with them.
             arrivals=loads.arrivals + (self.rows.row_slots is None),
         )
@@ -117,8 +121,7 @@ class BlockScaledProduct(DenseProduct):
         working = jnp.where(self.span(refs, job)[1] > 0, steps, 0)
         place = jnp.where((job.rows > SHARE) & (steps > 0), refs.consumer, -1)
 
-        is_integer = self.data.dtype == jnp.int8
-        ones_smem = _set_all_bits(refs.ones_smem) if is_integer else None
+        ones_smem = _set_all_bits(refs.ones_smem) if self.is_integer else None
 
         def idle(_: Scalar, slot: Scalar) -> Scalar:
             ring.await_full(slot)
@@ -136,7 +139,7 @@ class BlockScaledProduct(DenseProduct):
             return sums
 
         lax.fori_loop(working, steps, idle, slot)
-        kind = Totals if is_integer else InPlace
+        kind = Totals if self.is_integer else InPlace
         sums = multiply(ring, working, slot, issue, kind.empty(self.blocks, self.block_width))
         end_turns(place)
         offsets = range(0, self.block_width, SLAB)

@@ -6,15 +6,18 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.experimental import pallas as pl
 from jaxtyping import Array
 
+from moe_jax.backends.mosaic import prefetching, round_rows
 from moe_jax.backends.mosaic.jobs import Job
 from moe_jax.backends.mosaic.lanes import Scalar, ceil_div
 from moe_jax.backends.mosaic.launch import Refs
 from moe_jax.backends.mosaic.loading import load_job, row_arrivals
 from moe_jax.backends.mosaic.pipeline import Memory, Program, run_pipeline
 from moe_jax.backends.mosaic.product import Product, mailed_values
+from moe_jax.backends.mosaic.schedule import SlotSchedule
 from moe_jax.backends.mosaic.smem import Buffer, Lines
 from moe_jax.backends.mosaic.staging import Staging, Target, lent_stage
 from moe_jax.backends.mosaic.tiles import GRANULE
@@ -87,7 +90,7 @@ def run_product(
     name: str, product: Product, epilogue: Epilogue, *, follows: bool = False
 ) -> dict[str, Any]:
     """A kernel that `follows` another starts with the rows that it wrote last, and left in L2."""
-    tiles, rows, schedule, loads = product.tiles, product.rows, product.schedule, product.loads()
+    schedule = product.schedule
 
     def job_count(refs: Refs) -> Scalar:
         return schedule.tile_count(refs) * product.columns
@@ -106,19 +109,44 @@ def run_product(
         send=epilogue.send,
         annotate=product.annotate,
         prepare=epilogue.prepare,
+        begin=functools.partial(_begin, product),
+        end=functools.partial(_end, product),
+        rows=1 if isinstance(schedule, SlotSchedule) else None,
     )
+    memory, counter = _memory(product, epilogue), schedule.counters[follows]
+    return run_pipeline(name, program, memory, product.tiles, product.most_jobs, counter)
+
+
+def _begin(product: Product, refs: Refs) -> None:
+    if product.upcoming is not None and isinstance(product.schedule, SlotSchedule):
+        # No sort has prefetched for this kernel, and its roles are slow to start.
+        block, blocks = lax.axis_index("block"), product.working_blocks
+        share = refs.matrices_gmem, refs.ids_gmem, block, blocks, prefetching.BEFORE_PRODUCT
+        prefetching.prefetch_chosen(*share)
+    if product.rows.exact is not None:
+        round_rows.round_token(refs)
+
+
+def _end(product: Product, refs: Refs, job: Job) -> None:
+    if product.upcoming is not None:
+        size = prefetching.AFTER_PRODUCT // product.working_blocks
+        prefetching.prefetch(refs.upcoming_gmem, job.expert, job.column, size)
+
+
+def _memory(product: Product, epilogue: Epilogue) -> Memory:
+    tiles, rows, loads = product.tiles, product.rows, product.loads()
     lines = max(product.row_lines + loads.lines, tiles.consumers * epilogue.staging.lines)
     result = next(iter(epilogue.outputs.values()))
     assert result is not None
     mailed = {} if rows.slot_weights is None else {"weights_smem": mailed_values(tiles)}
-    memory = Memory(
-        inputs=epilogue.inputs | loads.inputs | rows._asdict() | schedule.inputs,
-        outputs=epilogue.outputs,
+    rounding = {} if rows.exact is None else round_rows.SCRATCH
+    inputs = epilogue.inputs | loads.inputs | rows.inputs | product.schedule.inputs
+    return Memory(
+        inputs=inputs | {"upcoming": product.upcoming},
+        outputs={**epilogue.outputs, **rows.outputs},
         lines=Lines(lines, rows.source.dtype, result.dtype),
         stage=loads.stage | (epilogue.stage or {}),
         arrivals=loads.arrivals + row_arrivals(product),
         notes=0 if rows.row_slots is None else tiles.height,
-        scratch=loads.scratch | mailed,
+        scratch=loads.scratch | mailed | rounding,
     )
-    most_jobs = schedule.most_tiles * product.columns
-    return run_pipeline(name, program, memory, tiles, most_jobs, schedule.counters[follows])

@@ -67,7 +67,8 @@ def make_product(
     activates: bool = False,
 ) -> Product:
     """`matrices` is [E, parts, N, K], or an array [E, K, N]."""
-    scheme, height, sms = scheme_of(matrices), schedule.height, device_of(rows.source).sms
+    scheme, height = scheme_of(matrices), schedule.height
+    sms = device_of(rows.source if rows.exact is None else rows.exact).sms
     kind = InputMajorProduct if matrices.ndim == 3 else kind_of(scheme)
     parts = 1 if matrices.ndim == 3 else matrices.shape[1]
     widths = widths_of(scheme, parts, activates)
@@ -98,17 +99,20 @@ def _pace_height(kind: type[Product], height: int, mean_rows: float) -> int:
     return height
 
 
-def rows_for(source: Array, matrices: Matrices, is_used: Bool[Array, " M"]) -> Rows:
+def rows_for(
+    source: Array, matrices: Matrices, is_used: Bool[Array, " M"], *, is_gathered: bool = False
+) -> Rows:
     """The source as the product reads it: rounded to 8 bits if the scheme says so."""
     if not isinstance(matrices, QuantizedArray) or not matrices.rounds_activations:
         return Rows(source)
-    span, data = SCHEMES[matrices.scheme].span, matrices.data
-    if span != "tensor" and data.shape[-1] <= round_rows.WIDEST and not interpreting():
-        codes, scales = round_rows.round_rows(
-            source, data.dtype, data.shape[-1], in_blocks=span == "block"
-        )
+    span, dtype, width = SCHEMES[matrices.scheme].span, matrices.data.dtype, matrices.data.shape[-1]
+    if span != "tensor" and width <= round_rows.WIDEST and not interpreting():
+        shapes = round_rows.rounded_shapes(len(source), dtype, width, in_blocks=span == "block")
+        if is_gathered and len(source) == 1 and width <= round_rows.WIDEST_TOKEN:
+            return Rows(shapes["codes"], scales=shapes["scales"], exact=source)
+        codes, scales = round_rows.round_rows(source, shapes)
         return Rows(codes, scales=scales)
     # Unused rows must not sway a scale that all rows share.
     codes, scales = quantize_rows(jnp.where(is_used[:, None], source, 0), matrices)
     scales = jnp.broadcast_to(scales, (len(source), scales.shape[1])).T
-    return Rows(pad_last_axis(codes, data.shape[-1]), scales=scales)
+    return Rows(pad_last_axis(codes, width), scales=scales)

@@ -68,7 +68,7 @@ class PackedProduct(Product):
     def loads(self) -> Loads:
         data = self.matrices.data
         words = (self.parts, self.lines_per_step, self.width // _TILE_ROWS, data.shape[-1])
-        inputs, stage = {"words": data, "zeros": None}, {"words_smem": Buffer(words, data.dtype)}
+        inputs, stage = {"matrices": data, "zeros": None}, {"words_smem": Buffer(words, data.dtype)}
         for name, grid in {
             "steps": self.matrices.scales,
             "zeros": self.matrices.zero_points,
@@ -82,7 +82,7 @@ class PackedProduct(Product):
     def start_job(self, refs: Refs, job: Job, box: Scalar) -> Fill:
         first, count = job.column * self.width, self.lines_per_step
         down = pl.ds(div(first, _TILE_ROWS), self.width // _TILE_ROWS)
-        parts, words = pl.ds(0, self.parts), pl.ds(0, refs.words_gmem.shape[-1])
+        parts, words = pl.ds(0, self.parts), pl.ds(0, refs.matrices_gmem.shape[-1])
         grids = [(refs.steps_gmem, refs.steps_smem)]
         if refs.zeros_gmem is not None:
             grids.append((refs.zeros_gmem, refs.zeros_smem))
@@ -91,7 +91,9 @@ class PackedProduct(Product):
             barrier = refs.ring.full.at[slot]
             index = job.expert, parts, pl.ds(step * count, count), down, words
             place, once = refs.words_smem.at[slot], self.reads_weights_once
-            tma.load(refs.words_gmem, index, place, refs.ring.full, slot, swizzled=False, once=once)
+            tma.load(
+                refs.matrices_gmem, index, place, refs.ring.full, slot, swizzled=False, once=once
+            )
             group = div(step * count * SLAB, self.matrices.block[1])
             for grid_gmem, grid_smem in grids:
                 groups = pl.ds(group, grid_smem.shape[2])

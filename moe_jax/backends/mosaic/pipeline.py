@@ -54,6 +54,10 @@ class Program(NamedTuple):
         send(refs, job, turn, slot): starts the stores of what `refs.consumer` wrote in a turn.
         annotate(refs, job, box): the clerk's chance to put more with the job in its mailbox.
         prepare(refs, job, turn, slot): fills a turn's stage, if the consumers need it filled.
+        begin(refs): what all the block's threads do before they take their roles.
+        end(refs, job): a consumer's last act, given its last job: all -1 if it had none.
+        rows: those of every job, if all have the same. The code for other counts then drops out,
+            and a short kernel saves a third of a microsecond.
     """
 
     job_count: Callable[[Refs], Scalar]
@@ -65,6 +69,9 @@ class Program(NamedTuple):
     send: Callable[[Refs, Job, Scalar, Scalar], None]
     annotate: Callable[[Refs, Job, Scalar], None] = lambda refs, job, box: None
     prepare: Callable[[Refs, Job, Scalar, Scalar], None] | None = None
+    begin: Callable[[Refs], None] = lambda refs: None
+    end: Callable[[Refs, Job], None] = lambda refs, job: None
+    rows: int | None = None
 
 
 class Memory(NamedTuple):
@@ -105,6 +112,7 @@ def run_pipeline(
         refs.lines_smem, refs.leaving_smem, refs.results_smem = three_views(refs.lines)
         refs.ring, refs.mail = Ring(*refs.ring), Ring(*refs.mail)
         refs.consumer = role = lax.axis_index("warpgroup")
+        program.begin(refs)
 
         @pl.when(role == tiles.consumers)
         def _producer() -> None:
@@ -129,7 +137,7 @@ def run_pipeline(
         def _consumer() -> None:
             _share_registers(tiles, _CONSUMER)
             pl.loop(0, refs.ring.size)(refs.ring.release)  # All slots start empty.
-            _follow(refs, program, functools.partial(program.compute, refs))
+            program.end(refs, _follow(refs, program, functools.partial(program.compute, refs)))
 
     warpgroups, scratch = tiles.consumers + 2, _lay_out(memory, tiles)
     return launch(name, kernel, blocks, warpgroups, memory.inputs, memory.outputs, scratch, counter)
@@ -164,8 +172,11 @@ def _follow(
     program: Program,
     work: Callable[[Job, Scalar, Scalar], None],
     post: Callable[[Scalar, Scalar], Scalar] = lambda box, number: number,
-) -> None:
-    """Call `work(job, box, slot)` for each job in the mail, and `post` for each emptied box."""
+) -> Job:
+    """Call `work(job, box, slot)` for each job in the mail, and `post` for each emptied box.
+
+    Gives the last job.
+    """
 
     def has_job(box: Scalar) -> Scalar:
         refs.mail.await_full(box)
@@ -175,17 +186,24 @@ def _follow(
         refs.mail.release(box)
         return post(box, number)
 
-    def one_job(state: tuple[Scalar, ...]) -> tuple[Scalar, ...]:
-        _, box, slot, number = state
+    def one_job(state: tuple[Any, ...]) -> tuple[Any, ...]:
+        _, box, slot, number, _ = state
         job = Job(*(refs.mail_smem[box, field] for field in range(len(Job._fields))))
+        job = job if program.rows is None else job._replace(rows=jnp.int32(program.rows))
         after = refs.ring.after(slot, program.steps(job) + program.turns(job))
         work(job, box, slot)
         number, box = reopen(box, number), refs.mail.next(box)
-        return has_job(box), box, after, number
+        return has_job(box), box, after, number, job
 
     number, first = lax.fori_loop(0, refs.mail.size, reopen, jnp.int32(-1)), jnp.int32(0)
-    start: tuple[Scalar, ...] = has_job(first), first, first, number
-    refs.mail.release(lax.while_loop(lambda state: state[0], one_job, start)[1])
+    start: tuple[Any, ...] = has_job(first), first, first, number, _no_job()
+    _, box, _, _, job = lax.while_loop(lambda state: state[0], one_job, start)
+    refs.mail.release(box)
+    return job
+
+
+def _no_job() -> Job:
+    return Job(*[jnp.int32(_NO_MORE)] * len(Job._fields))
 
 
 def _post(refs: Refs, program: Program, queue: Queue, box: Scalar, last: Scalar) -> Scalar:
@@ -206,7 +224,7 @@ def _post(refs: Refs, program: Program, queue: Queue, box: Scalar, last: Scalar)
             write(job)
             program.annotate(refs, job, box)
 
-        pl.when(number >= queue.stop)(lambda: write(Job(*[jnp.int32(_NO_MORE)] * len(Job._fields))))
+        pl.when(number >= queue.stop)(lambda: write(_no_job()))
         plgpu.barrier_arrive(refs.mail.full.at[box])
         return number
 

@@ -23,7 +23,8 @@ _FEWEST_ROWS = 256  # For each expert. With fewer, the kernel waits for the weig
 def presorted_if_faster(rows: Rows, order: Order, outputs: int, *, has_tma: bool) -> Rows:
     """`rows`, which are to be gathered, as a product with so many `outputs` should have them."""
     slots, fewest = order.row_slots, _FEWEST_OUTPUTS_WITH_TMA if has_tma else _FEWEST_OUTPUTS
-    if outputs < fewest or len(slots) < _FEWEST_ROWS * (len(order.bounds) - 1):
+    has_few_rows = len(slots) < _FEWEST_ROWS * (len(order.bounds) - 1)
+    if outputs < fewest or has_few_rows or rows.exact is not None:
         return rows
 
     def in_order(array: Array, axis: int) -> Array:

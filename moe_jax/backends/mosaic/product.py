@@ -27,7 +27,7 @@ from moe_jax.backends.mosaic.launch import Refs
 from moe_jax.backends.mosaic.pipeline import NOTES
 from moe_jax.backends.mosaic.schedule import Schedule, SlotSchedule
 from moe_jax.backends.mosaic.smem import SLAB, Buffer, line_width
-from moe_jax.backends.mosaic.tiles import HEIGHTS, Tiles
+from moe_jax.backends.mosaic.tiles import HEIGHTS, Tiles, reads_weights_once
 from moe_jax.backends.mosaic.wgmma import Sums
 
 # Given some of a tile's rows, their finished float32 sums in each of a consumer's slabs.
@@ -41,12 +41,23 @@ class Rows(NamedTuple):
         source: the sorted rows or, given `row_slots`, what they are gathered from.
         scales: for 8-bit rows, the scale of each group of columns of each row of the source.
         slot_weights: the routing weight of each slot, if the epilogue needs them.
+        exact: one token, which the kernel itself rounds, to spare a launch. `source` and `scales`
+            are then only the shapes of what it writes.
     """
 
     source: Shaped[Array, "M K"]
     row_slots: Int[Array, " n"] | None = None
     scales: Float[Array, "G M"] | None = None
     slot_weights: Float[Array, " n"] | None = None
+    exact: Float[Array, "1 K"] | None = None
+
+    @property
+    def inputs(self) -> dict[str, Array | None]:
+        return self._asdict() | dict.fromkeys(self.outputs)
+
+    @property
+    def outputs(self) -> dict[str, Any]:
+        return {} if self.exact is None else {"source": self.source, "scales": self.scales}
 
     @property
     def size(self) -> int:
@@ -76,6 +87,7 @@ class Product(abc.ABC):
         matrices: of logical shape [E, parts, N, K]. A consumer gets the same features of
             every part, so that gate and up meet in its registers.
         dtype: of the results.
+        upcoming: the next kernel's weights [E, ...], if this one is to prefetch some.
     """
 
     rows: Rows
@@ -83,6 +95,7 @@ class Product(abc.ABC):
     schedule: Schedule | SlotSchedule
     tiles: Tiles
     dtype: jnp.dtype
+    upcoming: Array | None = None
 
     # A group is cut into tiles at multiples of this. Tiles that are alike keep pace with each
     # other, and so find the weights that they share in L2.
@@ -131,8 +144,7 @@ class Product(abc.ABC):
 
     @property
     def reads_weights_once(self) -> bool:
-        """Whether the usual group is a single tile."""
-        return self.rows.size < self.shape[0] * self.tiles.height
+        return reads_weights_once(self.rows.size, self.shape[0], self.tiles.height)
 
     @property
     def parts(self) -> int:
@@ -150,6 +162,15 @@ class Product(abc.ABC):
     @property
     def columns(self) -> int:
         return pl.cdiv(self.shape[2], self.width)
+
+    @property
+    def most_jobs(self) -> int:
+        return self.schedule.most_tiles * self.columns
+
+    @property
+    def working_blocks(self) -> int:
+        """About how many get a job."""
+        return min(self.tiles.blocks, min(self.rows.size, self.shape[0]) * self.columns)
 
     def steps(self, job: Job) -> Scalar | int:
         steps = pl.cdiv(self.shape[3], self.lines_per_step * line_width(self.rows.source.dtype))

@@ -5,7 +5,7 @@ read once. XLA takes three or four launches for this, and six times as long.
 """
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,15 +15,20 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float, Shaped
 
 from moe_jax.backends.mosaic import lanes, vectors
-from moe_jax.backends.mosaic.lanes import WARP, WARPGROUP, Scalar, div, ptx, ptx_value, rem
+from moe_jax.backends.mosaic.lanes import WARP, WARPGROUP, Ref, Scalar, div, ptx, ptx_value, rem
 from moe_jax.backends.mosaic.launch import Refs, launch
+from moe_jax.backends.mosaic.smem import Buffer
 from moe_jax.quant.codes import SMALLEST_AMAX, limit_of
 from moe_jax.quant.schemes import BLOCK_SIDE
 
 _VECTOR = 8  # The columns of one 16-byte load.
 _LOADS = 4  # For each lane.
 _LARGEST_TEAM = 1024
+_TEAM_IN_PRODUCT = 2 * WARPGROUP
 WIDEST = _LARGEST_TEAM * _LOADS * _VECTOR
+WIDEST_TOKEN = _TEAM_IN_PRODUCT * _LOADS * _VECTOR
+
+SCRATCH = {"peaks_smem": Buffer((WARP,), jnp.int32)}
 
 
 class _Vector(NamedTuple):
@@ -31,50 +36,67 @@ class _Vector(NamedTuple):
     words: list[Scalar]  # Four pairs of 16-bit floats, or zeros past the array's edge.
 
 
-def round_rows(
-    source: Float[Array, "M K"], dtype: jnp.dtype, width: int, *, in_blocks: bool
-) -> tuple[Shaped[Array, "M width"], Float[Array, "G M"]]:
-    """Codes of `dtype`, padded with zeros to `width`, and their scales."""
-    rows = len(source)
-    team = max(WARP, pl.next_power_of_2(pl.cdiv(width, _LOADS * _VECTOR)))
-    threads = max(team, WARPGROUP)
+class _Refs(NamedTuple):
+    exact_gmem: Ref
+    codes_gmem: Ref
+    scales_gmem: Ref
+    peaks_smem: Ref
 
-    def kernel(refs: Refs) -> None:
-        thread = lanes.thread_index()
-        row, rank = (
-            lax.axis_index("block") * (threads // team) + div(thread, team),
-            rem(thread, team),
-        )
-        columns = [start + rank * _VECTOR for start in range(0, width, team * _VECTOR)]
-        pieces = [_load(refs, row, column) for column in columns]
-        peaks = [_peak(vector) for vector in pieces]
-        if in_blocks:
-            peaks = [_largest_among(peak, BLOCK_SIDE // _VECTOR) for peak in peaks]
-        else:
-            peaks = [_largest_in_team(refs, functools.reduce(jnp.maximum, peaks), team)] * len(
-                peaks
-            )
-        for vector, peak in zip(pieces, peaks, strict=True):
-            store = functools.partial(
-                _store, refs, row, vector, peak, BLOCK_SIDE if in_blocks else width
-            )
-            pl.when((row < rows) & (vector.column < width))(store)
 
+def rounded_shapes(rows: int, dtype: jnp.dtype, width: int, *, in_blocks: bool) -> dict[str, Any]:
+    """Of the codes, which are padded with zeros to `width`, and of their scales."""
     groups = pl.cdiv(width, BLOCK_SIDE) if in_blocks else 1
-    outputs = {
+    return {
         "codes": jax.ShapeDtypeStruct((rows, width), dtype),
         "scales": jax.ShapeDtypeStruct((groups, rows), jnp.float32),
     }
-    scratch = {"peaks_smem": plgpu.SMEM((WARP,), jnp.int32)}
-    blocks, warpgroups = pl.cdiv(rows, threads // team), threads // WARPGROUP
-    arrays = launch("round_rows", kernel, blocks, warpgroups, {"source": source}, outputs, scratch)
+
+
+def round_rows(
+    exact: Float[Array, "M K"], shapes: dict[str, Any]
+) -> tuple[Shaped[Array, "M width"], Float[Array, "G M"]]:
+    """The codes and scales that `rounded_shapes` describes."""
+    team = max(WARP, pl.next_power_of_2(pl.cdiv(shapes["codes"].shape[1], _LOADS * _VECTOR)))
+    threads = max(team, WARPGROUP)
+
+    def kernel(refs: Refs) -> None:
+        own = _Refs(refs.exact_gmem, refs.codes_gmem, refs.scales_gmem, refs.peaks_smem)
+        _round(own, lax.axis_index("block") * (threads // team), team)
+
+    scratch = {name: plgpu.SMEM(*buffer) for name, buffer in SCRATCH.items()}
+    blocks, warpgroups = pl.cdiv(len(exact), threads // team), threads // WARPGROUP
+    arrays = launch("round_rows", kernel, blocks, warpgroups, {"exact": exact}, shapes, scratch)
     return arrays["codes"], arrays["scales"]
 
 
-def _load(refs: Refs, row: Scalar, column: Scalar) -> _Vector:
-    rows, columns = refs.source_gmem.shape
+def round_token(refs: Refs) -> None:
+    """Make a product's one row. Each block writes the same bytes, and so waits for no other."""
+    own = _Refs(refs.exact_gmem, refs.source_gmem, refs.scales_gmem, refs.peaks_smem)
+    _round(own, 0, _TEAM_IN_PRODUCT)
+    lanes.sync_block()
+
+
+def _round(refs: _Refs, first_row: Scalar | int, team: int) -> None:
+    """Each `team` of the block's threads takes a row."""
+    (rows, width), thread = refs.codes_gmem.shape, lanes.thread_index()
+    row, rank = first_row + div(thread, team), rem(thread, team)
+    columns = [start + rank * _VECTOR for start in range(0, width, team * _VECTOR)]
+    pieces = [_load(refs, row, column) for column in columns]
+    peaks = [_peak(vector) for vector in pieces]
+    if refs.scales_gmem.shape[0] > 1:
+        span, peaks = BLOCK_SIDE, [_largest_among(peak, BLOCK_SIDE // _VECTOR) for peak in peaks]
+    else:
+        peak = _largest_in_team(refs, functools.reduce(jnp.maximum, peaks), team)
+        span, peaks = width, [peak] * len(peaks)
+    for vector, peak in zip(pieces, peaks, strict=True):
+        store = functools.partial(_store, refs, row, vector, peak, span)
+        pl.when((row < rows) & (vector.column < width))(store)
+
+
+def _load(refs: _Refs, row: Scalar, column: Scalar) -> _Vector:
+    rows, columns = refs.exact_gmem.shape
     is_inside = (row < rows) & (column < columns)
-    return _Vector(column, vectors.load(refs.source_gmem, row, column, is_inside))
+    return _Vector(column, vectors.load(refs.exact_gmem, row, column, is_inside))
 
 
 def _peak(vector: _Vector) -> Scalar:
@@ -91,7 +113,7 @@ def _largest_among(peak: Scalar, neighbours: int) -> Scalar:
     return peak
 
 
-def _largest_in_team(refs: Refs, peak: Scalar, team: int) -> Scalar:
+def _largest_in_team(refs: _Refs, peak: Scalar, team: int) -> Scalar:
     peak, warps = _largest_among(peak, WARP), team // WARP
     if warps == 1:
         return peak
@@ -102,8 +124,8 @@ def _largest_in_team(refs: Refs, peak: Scalar, team: int) -> Scalar:
     return _largest_among(refs.peaks_smem[teammate], warps)
 
 
-def _store(refs: Refs, row: Scalar, vector: _Vector, peak: Scalar, span: int) -> None:
-    source_dtype = refs.source_gmem.dtype
+def _store(refs: _Refs, row: Scalar, vector: _Vector, peak: Scalar, span: int) -> None:
+    source_dtype = refs.exact_gmem.dtype
     largest = lax.bitcast_convert_type(peak.astype(jnp.int16), source_dtype).astype(jnp.float32)
     scale = jnp.maximum(largest, SMALLEST_AMAX) * (1 / limit_of(refs.codes_gmem.dtype))
 

@@ -18,7 +18,7 @@ from jaxtyping import Array, Bool, Float
 
 from moe_jax.backends.mosaic.lane_scores import scorer, share
 from moe_jax.backends.mosaic.lanes import WARP, WARPS, Ref, Scalar, div, thread_index
-from moe_jax.backends.mosaic.launch import launch
+from moe_jax.backends.mosaic.launch import Refs, launch
 from moe_jax.backends.mosaic.top_k import (
     ABSENT,
     MOST_KEYS,
@@ -59,7 +59,7 @@ class MosaicRouter:
         warpgroups = min(_MOST_WARPGROUPS, pl.cdiv(tokens, WARPS))
         warps = warpgroups * WARPS
 
-        def kernel(refs: Ref) -> None:
+        def kernel(refs: Refs) -> None:
             warp, token = Warp(), lax.axis_index("block") * warps + div(thread_index(), WARP)
             # Spare warps repeat the last token, so that no branch surrounds the warp's exchanges.
             row = jnp.minimum(token, tokens - 1)

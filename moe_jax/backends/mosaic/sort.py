@@ -14,19 +14,32 @@ from moe_jax.backends.base import Order
 from moe_jax.backends.mosaic import counting, lanes
 from moe_jax.backends.mosaic.lanes import WARP, Scalar, ceil_div, div, ptx, ptx_value
 from moe_jax.backends.mosaic.launch import Refs, launch
+from moe_jax.backends.mosaic.prefetching import DURING_SORT, prefetch_chosen
 from moe_jax.backends.mosaic.schedule import FIELDS, Schedule, SlotSchedule, make_schedule
 from moe_jax.compat import interpreting
 from moe_jax.plan import group_bounds, make_plan, most_blocks
 from moe_jax.routing.record import is_routed
 
+_HELPERS = 32  # The blocks that only prefetch.
 
-def sort_slots(ids: Int[Array, "T k"], num_experts: int, height: int, sms: int) -> Order:
+
+def sort_slots(
+    ids: Int[Array, "T k"], num_experts: int, height: int, sms: int, upcoming: Array | None = None
+) -> Order:
+    """Meanwhile, some of the next kernel's `upcoming` weights [E, ...] are prefetched."""
     if interpreting():
         return sort_slots_with_xla(ids, num_experts, height)
     slots = ids.size
     runs = counting.Runs(slots, WARP * pl.cdiv(slots, WARP * sms))
 
     def kernel(refs: Refs) -> None:
+        helper = lax.axis_index("block") - runs.blocks
+        pl.when(helper < 0)(lambda: sort(refs))
+        if upcoming is not None:
+            share = refs.upcoming_gmem, refs.ids_gmem, helper, _HELPERS, DURING_SORT
+            pl.when(helper >= 0)(lambda: prefetch_chosen(*share))
+
+    def sort(refs: Refs) -> None:
         counting.count(refs, runs)
         pl.when(lanes.thread_index() < WARP)(lambda: _lay_out_groups(refs, height, runs.blocks))
         first, stop = runs.own()
@@ -43,9 +56,11 @@ def sort_slots(ids: Int[Array, "T k"], num_experts: int, height: int, sms: int) 
     inputs = {
         "ids": ids.ravel(),
         "tallies": counting.tallies_if_faster(ids.ravel(), num_experts, runs),
+        "upcoming": upcoming,
     }
     scratch = counting.counts_buffer(num_experts)
-    arrays = launch("sort", kernel, runs.blocks, runs.warpgroups, inputs, outputs, scratch)
+    blocks = runs.blocks + (0 if upcoming is None else _HELPERS)
+    arrays = launch("sort", kernel, blocks, runs.warpgroups, inputs, outputs, scratch)
     counters = arrays["leader"], arrays["follower"]
     schedule = Schedule(arrays["table"], arrays["used"], counters, height)
     slot_rows = arrays["slot_rows"].reshape(ids.shape)

@@ -15,6 +15,7 @@ from moe_jax.backends.mosaic.combine import weighted_sum
 from moe_jax.backends.mosaic.formats import height_for, heights_of, make_product, rows_for
 from moe_jax.backends.mosaic.hidden_gradient import TALLEST, hidden_gradient
 from moe_jax.backends.mosaic.outer import outer
+from moe_jax.backends.mosaic.prefetching import worth_prefetching
 from moe_jax.backends.mosaic.presort import presorted_if_faster
 from moe_jax.backends.mosaic.product import Product, Rows
 from moe_jax.backends.mosaic.schedule import SlotSchedule, make_schedule
@@ -50,7 +51,8 @@ class MosaicSteps:
         if len(ids) == 1 and height in (None, SlotSchedule.height):
             return leave_unsorted(ids, len(experts.w2))
         height = height or height_for(ids.size, experts.w2)
-        return sort_slots(ids, len(experts.w2), height, device_of(ids).sms)
+        upcoming = worth_prefetching(experts.w13, ids.size, height)
+        return sort_slots(ids, len(experts.w2), height, device_of(ids).sms, upcoming)
 
     def up(
         self,
@@ -61,7 +63,7 @@ class MosaicSteps:
         input_weights: Array | None,
         keep_hidden: bool,
     ) -> tuple[Array | _Rounded, Array | None]:
-        rows = rows_for(source, experts.w13, order.is_routed.any(1))._replace(
+        rows = rows_for(source, experts.w13, order.is_routed.any(1), is_gathered=True)._replace(
             row_slots=order.row_slots,
             slot_weights=None if input_weights is None else input_weights.ravel(),
         )
@@ -73,6 +75,8 @@ class MosaicSteps:
         product = make_product(
             rows, experts.w13, order.schedule, source.dtype, features, activates=True
         )
+        upcoming = worth_prefetching(experts.w2, rows.size, order.schedule.height)
+        product = dataclasses.replace(product, upcoming=upcoming)
         if isinstance(product, BlockScaledProduct):
             return _Rounded(block_forward.up(product, experts.b13, activation), source.dtype), None
         return forward.up(product, experts.b13, activation, keep_hidden)

@@ -57,6 +57,11 @@ def row_height(rows: int, groups: int, heights: tuple[int, ...]) -> int:
     return next((height for height in heights if height >= likely), heights[-1])
 
 
+def reads_weights_once(rows: int, groups: int, height: int) -> bool:
+    """Whether the usual group is a single tile."""
+    return rows < groups * height
+
+
 def tile_features(height: int, row_tiles: int, outputs: int, sms: int) -> int:
     """Narrow tiles share out the weights more evenly, and wide ones read the rows less often."""
     slabs = row_tiles * outputs / SLAB

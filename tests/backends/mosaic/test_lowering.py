@@ -70,6 +70,8 @@ def test_quantised_formats(scheme, settings, kernels, tokens):
     experts = jax.eval_shape(functools.partial(quantize, scheme=scheme, **settings), experts)
     is_large, is_8_bit = tokens == 8192, "round_rows" in kernels
     kernels = [*kernels, "combine"] + ["sort"] * (tokens > 1) + ["tally"] * is_large
+    if tokens == 1 and is_8_bit:  # `up` rounds the token itself.
+        kernels.remove("round_rows")
     kernels += ["presort"] * (is_large and is_8_bit)
     assert kernels_of(forward, (x, routing, experts)) == sorted(kernels)
 

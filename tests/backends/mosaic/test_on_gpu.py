@@ -76,11 +76,23 @@ def test_real_widths(shape):
     assert_conforms(big_layer(*shape), backend="mosaic")
 
 
-def test_a_token_gets_the_same_bits_in_any_batch():
-    x, routing, experts = big_layer(257, 512, 256, 8, 4)
+@pytest.mark.parametrize(
+    ("scheme", "hidden", "tiles"),
+    [
+        (None, 512, None),
+        ("int4_w4a16", 512, None),
+        ("fp8_block", 2888, None),
+        ("fp8_channel", 8192, None),
+        ("int8_block", 72, Tiling(rows=128)),
+        ("int8_channel", 8200, None),
+    ],
+)
+def test_a_token_gets_the_same_bits_in_any_batch(scheme, hidden, tiles):
+    x, routing, experts = big_layer(257, hidden, 256, 8, 4)
+    experts = quantize(experts, scheme) if scheme else experts
     among_others = fused_moe(x, routing, experts, backend="mosaic")
     last = jax.tree.map(lambda array: array[-1:], (x, routing))
-    assert_close(fused_moe(*last, experts, backend="mosaic"), among_others[-1:], 0)
+    assert_close(fused_moe(*last, experts, backend="mosaic", tiles=tiles), among_others[-1:], 0)
 
 
 @pytest.mark.parametrize(
