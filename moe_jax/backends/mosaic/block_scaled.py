@@ -121,6 +121,7 @@ class BlockScaledProduct(DenseProduct):
         working = jnp.where(self.span(refs, job)[1] > 0, steps, 0)
         place = jnp.where((job.rows > SHARE) & (steps > 0), refs.consumer, -1)
 
+        last_lines = (self.matrices.scales.shape[2] - 1) % self.lines_per_step + 1
         ones_smem = _set_all_bits(refs.ones_smem) if self.is_integer else None
 
         def idle(_: Scalar, slot: Scalar) -> Scalar:
@@ -135,7 +136,8 @@ class BlockScaledProduct(DenseProduct):
                 operands = self._operands(refs, slot, line)
                 done = release if line == 0 else lambda: None
                 zero = jnp.minimum(job.rows, 0)
-                sums = sums.add(Line(*operands, scales, step + line, zero, place, ones_smem, done))
+                term = *operands, scales, step + line, line < last_lines or step < steps - 1
+                sums = sums.add(Line(*term, zero, place, ones_smem, done))
             return sums
 
         lax.fori_loop(working, steps, idle, slot)

@@ -39,6 +39,8 @@ class Line(NamedTuple):
         weights: each block's.
         scales: reads a block's scales.
         step: zero for the first term.
+        exists: False past the end of the summed axis. Such a term must not even round the sums, or
+            their bits would depend on the tiles, and so on the batch.
         zero: always zero, which the compiler cannot know.
         place: 0 for the consumer that goes first, 1 for the second, and -1 for a lone one.
         ones_smem: for int8, a line with all bits set.
@@ -49,6 +51,7 @@ class Line(NamedTuple):
     weights: list[Operand]
     scales: Callable[[int], ByRow]
     step: Scalar
+    exists: Any
     zero: Scalar
     place: Scalar
     ones_smem: Ref | None
@@ -68,9 +71,8 @@ class InPlace(NamedTuple):
 
     def add(self, line: Line) -> "InPlace":
         units = [line.scales(block) for block in range(len(self.units))]
-        ratios = lax.optimization_barrier(
-            [old / new for old, new in zip(self.units, units, strict=True)]
-        )
+        ratios = [old / new for old, new in zip(self.units, units, strict=True)]
+        ratios = lax.optimization_barrier([jnp.where(line.exists, ratio, 1) for ratio in ratios])
         _branch(line.zero, "pmevent 0;")  # Never taken: keeps the divisions before the wait.
         sums = wgmma.finish(self.sums)
         line.release()
@@ -99,7 +101,8 @@ class Totals(NamedTuple):
     def add(self, line: Line) -> "Totals":
         line.release()
         totals, product = [], self.product
-        scales = lax.optimization_barrier([line.scales(i) * _GAIN for i in range(len(self.totals))])
+        gain = jnp.where(line.exists, _GAIN, 0)
+        scales = lax.optimization_barrier([line.scales(i) * gain for i in range(len(self.totals))])
         for block, (total, weights) in enumerate(zip(self.totals, line.weights, strict=True)):
             with _in_turn(line, line.step + block == 0):
                 product = wgmma.start(product, line.rows, weights, line.zero, None, line.ones_smem)

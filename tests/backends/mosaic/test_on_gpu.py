@@ -81,7 +81,9 @@ def test_real_widths(shape):
     [
         (None, 512, None),
         ("int4_w4a16", 512, None),
-        ("fp8_block", 2888, None),
+        ("fp8_block", 2888, None),  # 23 lines, which short tiles take two at a time.
+        ("int8_block", 2888, None),
+        ("fp8_channel", 2888, None),
         ("fp8_channel", 8192, None),
         ("int8_block", 72, Tiling(rows=128)),
         ("int8_channel", 8200, None),
