@@ -121,6 +121,7 @@ class BlockScaledProduct(DenseProduct):
         working = jnp.where(self.span(refs, job)[1] > 0, steps, 0)
         place = jnp.where((job.rows > SHARE) & (steps > 0), refs.consumer, -1)
 
+        # Of the last step's lines, those that lie inside the matrix.
         last_lines = (self.matrices.scales.shape[2] - 1) % self.lines_per_step + 1
         ones_smem = _set_all_bits(refs.ones_smem) if self.is_integer else None
 

@@ -140,6 +140,23 @@ def test_training_with_tokens_split_over_a_mesh(sizes):
         )
 
 
+@pytest.mark.parametrize("tokens", [1, 2])
+def test_small_quantised_batches_with_experts_of_their_own(tokens):
+    x, routing, experts = abstract_layer(tokens, 264, 136, 4, 2)
+    stacks = jax.eval_shape(
+        lambda experts: jax.vmap(lambda _: quantize(experts, "fp8_block"), axis_size=3)(None),
+        experts,
+    )
+
+    def each(x, routing, stacks):
+        return jax.vmap(lambda experts: forward((x, routing, experts)))(stacks)
+
+    found = kernels_of(each, x, routing, stacks)
+
+    assert "up_in_blocks" in found
+    assert ("round_rows" in found) == (tokens > 1)
+
+
 @pytest.mark.parametrize(
     "shape",
     [(4096, 14336, 8, 2), QWEN, (7168, 2048, 32, 8), (2048, 1024, 64, 8), (2880, 2880, 32, 4)],
