@@ -17,7 +17,6 @@ from moe_jax.backends.mosaic.launch import Refs
 from moe_jax.backends.mosaic.loading import load_job, row_arrivals
 from moe_jax.backends.mosaic.pipeline import Memory, Program, run_pipeline
 from moe_jax.backends.mosaic.product import Product, mailed_values
-from moe_jax.backends.mosaic.schedule import SlotSchedule
 from moe_jax.backends.mosaic.smem import Buffer, Lines
 from moe_jax.backends.mosaic.staging import Staging, Target, lent_stage
 from moe_jax.backends.mosaic.tiles import GRANULE
@@ -111,15 +110,14 @@ def run_product(
         prepare=epilogue.prepare,
         begin=functools.partial(_begin, product),
         end=functools.partial(_end, product),
-        rows=1 if isinstance(schedule, SlotSchedule) else None,
+        rows=schedule.rows_of_every_job,
     )
     memory, counter = _memory(product, epilogue), schedule.counters[follows]
     return run_pipeline(name, program, memory, product.tiles, product.most_jobs, counter)
 
 
 def _begin(product: Product, refs: Refs) -> None:
-    if product.upcoming is not None and isinstance(product.schedule, SlotSchedule):
-        # No sort has prefetched for this kernel, and its roles are slow to start.
+    if product.starts_cold:  # Its roles are slow to start.
         block, blocks = lax.axis_index("block"), product.working_blocks
         share = refs.matrices_gmem, refs.ids_gmem, block, blocks, prefetching.BEFORE_PRODUCT
         prefetching.prefetch_chosen(*share)

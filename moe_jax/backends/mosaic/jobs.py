@@ -14,7 +14,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from moe_jax.backends.mosaic import lanes
-from moe_jax.backends.mosaic.lanes import Ref, Scalar, ceil_div, rem
+from moe_jax.backends.mosaic.lanes import Ref, Scalar, ceil_div, div, rem
 
 
 class Job(NamedTuple):
@@ -27,13 +27,15 @@ class Job(NamedTuple):
 
 
 class Queue(NamedTuple):
-    """Block b starts with job b.
+    """The numbers of one block's jobs.
 
     Attributes:
+        start: a negative number that stands before the first.
         stop: the number from which there are no jobs for this block.
-        after: given the number of a job and a word of shared memory, finds that of the next.
+        after: given a number and a word of shared memory, finds the next.
     """
 
+    start: Scalar
     stop: Scalar
     after: Callable[[Scalar, Ref], Scalar]
 
@@ -50,14 +52,19 @@ def in_even_rounds(count: Scalar, blocks: int) -> Queue:
     """Every n-th job, with the fewest blocks n that need no extra round.
 
     Half the blocks can use all the memory's bandwidth, but the few of a short last round cannot.
+    The idle blocks lie evenly among the others: with all of them last, a call can take 7% longer.
     """
-    working = ceil_div(count, jnp.maximum(ceil_div(count, blocks), 1))
-    stop = jnp.where(lax.axis_index("block") < working, count, 0)
-    return Queue(stop, lambda last, _: last + working)
+    rounds = jnp.maximum(ceil_div(count, blocks), 1)
+    working, block = jnp.maximum(ceil_div(count, rounds), 1), lax.axis_index("block")
+    first = div(block * working, blocks)
+    stop = jnp.where(div((block + 1) * working, blocks) > first, count, 0)
+    return Queue(first - working, stop, lambda last, _: last + working)
 
 
 def by_ticket(count: Scalar, blocks: int, counter_gmem: Ref) -> Queue:
-    def draw(_: Scalar, ticket_smem: Ref) -> Scalar:
+    """Block b starts with job b, and draws the others."""
+
+    def draw(ticket_smem: Ref) -> Scalar:
         lane = rem(lanes.thread_index(), lanes.WARPGROUP)
         (ticket,) = lanes.ptx(_DRAW, lane, address_of=counter_gmem, results=1, writes=True)
 
@@ -68,4 +75,8 @@ def by_ticket(count: Scalar, blocks: int, counter_gmem: Ref) -> Queue:
         lanes.sync_warpgroup()
         return jnp.int32(blocks) + ticket_smem[0]
 
-    return Queue(count, draw)
+    def after(last: Scalar, ticket_smem: Ref) -> Scalar:
+        first = lax.axis_index("block")
+        return lax.cond(last < 0, lambda: first, lambda: draw(ticket_smem))
+
+    return Queue(jnp.int32(-1), count, after)

@@ -129,8 +129,7 @@ def run_pipeline(
                 if tickets is None
                 else by_ticket(count, blocks, tickets)
             )
-            post = functools.partial(_post, refs, program, queue)
-            _follow(refs, program, functools.partial(_send, refs, program, tiles), post)
+            _follow(refs, program, functools.partial(_send, refs, program, tiles), queue)
             _await_all(refs.mail)
 
         @pl.when(role < tiles.consumers)
@@ -171,11 +170,11 @@ def _follow(
     refs: Refs,
     program: Program,
     work: Callable[[Job, Scalar, Scalar], None],
-    post: Callable[[Scalar, Scalar], Scalar] = lambda box, number: number,
+    queue: Queue | None = None,
 ) -> Job:
-    """Call `work(job, box, slot)` for each job in the mail, and `post` for each emptied box.
+    """Call `work(job, box, slot)` for each job in the mail, and give the last.
 
-    Gives the last job.
+    Given a `queue`, post its next job in each emptied box.
     """
 
     def has_job(box: Scalar) -> Scalar:
@@ -184,7 +183,7 @@ def _follow(
 
     def reopen(box: Scalar, number: Scalar) -> Scalar:
         refs.mail.release(box)
-        return post(box, number)
+        return number if queue is None else _post(refs, program, queue, box, number)
 
     def one_job(state: tuple[Any, ...]) -> tuple[Any, ...]:
         _, box, slot, number, _ = state
@@ -195,7 +194,8 @@ def _follow(
         number, box = reopen(box, number), refs.mail.next(box)
         return has_job(box), box, after, number, job
 
-    number, first = lax.fori_loop(0, refs.mail.size, reopen, jnp.int32(-1)), jnp.int32(0)
+    first = jnp.int32(0)
+    number = lax.fori_loop(0, refs.mail.size, reopen, first if queue is None else queue.start)
     start: tuple[Any, ...] = has_job(first), first, first, number, _no_job()
     _, box, _, _, job = lax.while_loop(lambda state: state[0], one_job, start)
     refs.mail.release(box)
@@ -215,8 +215,7 @@ def _post(refs: Refs, program: Program, queue: Queue, box: Scalar, last: Scalar)
 
     def post_next() -> Scalar:
         refs.mail.await_empty(box)
-        first, ticket_smem = lax.axis_index("block"), refs.mail_smem.at[box, pl.ds(NOTES - 1, 1)]
-        number = lax.cond(last < 0, lambda: first, lambda: queue.after(last, ticket_smem))
+        number = queue.after(last, refs.mail_smem.at[box, pl.ds(NOTES - 1, 1)])
 
         @pl.when(number < queue.stop)
         def _job() -> None:

@@ -88,6 +88,7 @@ class Product(abc.ABC):
             every part, so that gate and up meet in its registers.
         dtype: of the results.
         upcoming: the next kernel's weights [E, ...], if this one is to prefetch some.
+        starts_cold: whether it is to prefetch some of its own, since no sort has.
     """
 
     rows: Rows
@@ -96,6 +97,7 @@ class Product(abc.ABC):
     tiles: Tiles
     dtype: jnp.dtype
     upcoming: Array | None = None
+    starts_cold: bool = False
 
     # A group is cut into tiles at multiples of this. Tiles that are alike keep pace with each
     # other, and so find the weights that they share in L2.

@@ -18,8 +18,8 @@ from moe_jax.backends.mosaic.tiles import GRANULE
 from moe_jax.plan import group_bounds, group_of, most_blocks
 
 FIELDS = 4
-# Jobs that run together take this many row tiles across few columns, so both operands hit L2.
-_BAND = 16
+# Jobs that run together take about this many row tiles by few columns, so both operands hit L2.
+_BAND = 12
 
 
 @jax.tree_util.register_dataclass
@@ -42,6 +42,8 @@ class Schedule:
     height: int = dataclasses.field(metadata={"static": True})
     has_gaps: bool = dataclasses.field(default=False, metadata={"static": True})
 
+    rows_of_every_job: ClassVar[None] = None
+
     @property
     def inputs(self) -> dict[str, Array | None]:
         return {"table": self.table, "used": self.used}
@@ -61,7 +63,8 @@ class Schedule:
         entry = div(number, columns)
         expert, first_tile, first_row, rows = (refs.table_gmem[entry, i] for i in range(FIELDS))
         tiles = ceil_div(rows, self.height)
-        tile, column = in_bands(number - first_tile * columns, tiles, columns, _BAND)
+        band = ceil_div(tiles, jnp.maximum(div(tiles + _BAND // 2, _BAND), 1))  # Even bands.
+        tile, column = in_bands(number - first_tile * columns, tiles, columns, band)
 
         granule = min(granule, self.height)
         granules = ceil_div(rows, granule)
@@ -81,6 +84,7 @@ class SlotSchedule:
     height: ClassVar[int] = GRANULE
     counters: ClassVar[tuple[None, None]] = (None, None)
     has_gaps: ClassVar[bool] = True  # Where a slot is skipped.
+    rows_of_every_job: ClassVar[int] = 1
 
     @property
     def inputs(self) -> dict[str, Array | None]:
@@ -119,7 +123,9 @@ def make_schedule(
     return Schedule(table, tile_bounds[-1:], (zero, zero), height, zeroes)
 
 
-def in_bands(number: Scalar, down: Scalar | int, across: int, band: int) -> tuple[Scalar, Scalar]:
+def in_bands(
+    number: Scalar, down: Scalar | int, across: int, band: Scalar | int
+) -> tuple[Scalar, Scalar]:
     """The `number`-th place of a grid that is walked by columns, `band` rows at a time."""
     top = div(number, band * across) * band
     within, rows = number - top * across, jnp.minimum(band, down - top)

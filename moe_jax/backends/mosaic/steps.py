@@ -76,7 +76,8 @@ class MosaicSteps:
             rows, experts.w13, order.schedule, source.dtype, features, activates=True
         )
         upcoming = worth_prefetching(experts.w2, rows.size, order.schedule.height)
-        product = dataclasses.replace(product, upcoming=upcoming)
+        starts_cold = upcoming is not None and isinstance(order.schedule, SlotSchedule)
+        product = dataclasses.replace(product, upcoming=upcoming, starts_cold=starts_cold)
         if isinstance(product, BlockScaledProduct):
             return _Rounded(block_forward.up(product, experts.b13, activation), source.dtype), None
         return forward.up(product, experts.b13, activation, keep_hidden)

@@ -1,6 +1,7 @@
 """What only a Hopper GPU can show: real sizes, far offsets, and the per-thread code."""
 
 import functools
+import operator
 import pathlib
 
 import jax
@@ -236,6 +237,31 @@ def test_8_bit_rows_presorted_or_unsorted(scheme, tokens):
     experts = quantize(experts, scheme)
     run = functools.partial(fused_moe, routing=routing, experts=experts, weight_on_input=True)
     assert_close(run(x, backend="mosaic"), run(x.astype("float32"), backend="reference"), 3e-2)
+
+
+@pytest.mark.parametrize("scheme", ["fp8_block", "int8_channel"])
+def test_single_tokens_with_8_bit_experts_of_their_own(scheme):
+    x, routing, experts = big_layer(3, 392, 136, 12, 2)
+    lone = jax.tree.map(
+        lambda array: array[:, None], (x, Routing(routing.ids % 4, routing.weights))
+    )
+    stacks = jax.tree.map(lambda array: array.reshape(3, 4, *array.shape[1:]), experts)
+    layers = *lone, jax.vmap(functools.partial(quantize, scheme=scheme))(stacks)
+    run = functools.partial(fused_moe, backend="mosaic")
+
+    together = jax.vmap(run)(*layers)
+
+    for index in range(3):
+        alone = run(*jax.tree.map(operator.itemgetter(index), layers))
+        assert_close(together[index], alone, 0)
+
+
+def test_one_8_bit_token_on_a_mesh():
+    x, routing, experts = big_layer(1, 392, 136, 4, 2)
+    run = functools.partial(fused_moe, experts=quantize(experts, "fp8_block"), backend="mosaic")
+    mesh = jax.sharding.Mesh(jax.devices()[:1], ["data"])
+    on_mesh = jax.shard_map(run, mesh=mesh, in_specs=jax.P("data"), out_specs=jax.P("data"))
+    assert_close(jax.jit(on_mesh)(x, routing), run(x, routing), 0)
 
 
 @pytest.mark.parametrize("scheme", [None, "fp8_block", "int4_w4a16"])
