@@ -118,7 +118,7 @@ def run_product(
 
 def _begin(product: Product, refs: Refs) -> None:
     if product.starts_cold:  # Its roles are slow to start.
-        block, blocks = lax.axis_index("block"), product.working_blocks
+        block, blocks = lax.axis_index("block"), product.tiles.blocks_for(product.most_jobs)
         share = refs.matrices_gmem, refs.ids_gmem, block, blocks, prefetching.BEFORE_PRODUCT
         prefetching.prefetch_chosen(*share)
     if product.rows.exact is not None:

@@ -104,7 +104,7 @@ def run_pipeline(
     counter: Int[Array, " 1"] | None,
 ) -> dict[str, Any]:
     """Launch `program`, and give its outputs by name. Shared jobs need a `counter` at zero."""
-    blocks = min(tiles.blocks, most_jobs)
+    blocks = tiles.blocks_for(most_jobs)
     if not tiles.shares_jobs or most_jobs <= 2 * blocks or interpreting():
         counter = None
 

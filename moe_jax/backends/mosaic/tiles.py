@@ -28,6 +28,10 @@ class Tiles:
     consumers: int
     lines: int = 1
 
+    def blocks_for(self, most_jobs: int) -> int:
+        """How many to launch. Idle blocks keep the others apart, which pays if over half work."""
+        return self.blocks if 2 * most_jobs > self.blocks else most_jobs
+
     @property
     def shares_jobs(self) -> bool:
         """Short tiles read each weight once whatever their order, and cannot spare a launch."""
