@@ -38,8 +38,9 @@ _SHARED_BYTES = 228 * _KIB  # Of a multiprocessor.
 _RESERVED_BYTES = 2 * _KIB  # Of each block, for the system and the barriers.
 _MOST_STAGES = 12
 _NO_MORE = -1  # In place of a job.
-# The registers of a thread in each role. Together they are all that a multiprocessor has.
+# The registers of a thread in each role. With two consumers, that is all that there are.
 _PRODUCER, _CONSUMER, _CLERK = 40, 224, 24
+_BESIDE_ONE_CONSUMER = 64  # Then there are some to spare.
 
 
 class Program(NamedTuple):
@@ -266,4 +267,5 @@ def _await_all(ring: Ring) -> None:
 
 def _share_registers(tiles: Tiles, count: int) -> None:
     if tiles.is_large:  # Otherwise there are enough for everybody.
+        count = max(count, _BESIDE_ONE_CONSUMER) if tiles.consumers == 1 else count
         plgpu.set_max_registers(count, action="increase" if count == _CONSUMER else "decrease")
