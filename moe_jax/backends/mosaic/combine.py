@@ -8,11 +8,10 @@ from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
-from jax.experimental import pallas as pl
 from jaxtyping import Array, Float
 
 from moe_jax.backends.base import Order
-from moe_jax.backends.mosaic import vectors
+from moe_jax.backends.mosaic import lanes, vectors
 from moe_jax.backends.mosaic.lanes import Scalar
 from moe_jax.backends.mosaic.launch import Refs, launch
 from moe_jax.backends.mosaic.schedule import SlotSchedule
@@ -42,7 +41,7 @@ def weighted_sum(
             for row in rows
         ]
 
-        @pl.when(token < tokens)  # Only now, so that all the loads are in flight together.
+        @lanes.when(token < tokens)  # Only now, so that all the loads are in flight together.
         def _store() -> None:
             words = _sum_words(loads, factors, flags, answers.dtype)
             vectors.store(refs.out_gmem, token, column, True, words)

@@ -10,7 +10,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jaxtyping import Array
 
-from moe_jax.backends.mosaic import prefetching, round_rows
+from moe_jax.backends.mosaic import lanes, prefetching, round_rows
 from moe_jax.backends.mosaic.jobs import Job
 from moe_jax.backends.mosaic.lanes import Scalar, ceil_div
 from moe_jax.backends.mosaic.launch import Refs
@@ -65,7 +65,7 @@ class Chunks(NamedTuple):
                     self.staging.write(refs, lent, values, row - start, transpose=True)
 
         for turn in range(pl.cdiv(height, chunk)):
-            pl.when(turn * chunk < job.rows)(functools.partial(one_turn, turn))
+            lanes.when(turn * chunk < job.rows)(functools.partial(one_turn, turn))
 
     def span(self, job: Job, turn: Scalar) -> tuple[Scalar, Scalar]:
         """A chunk's first sorted row, and its number of rows."""

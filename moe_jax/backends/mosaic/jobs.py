@@ -11,7 +11,6 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
-from jax.experimental import pallas as pl
 
 from moe_jax.backends.mosaic import lanes
 from moe_jax.backends.mosaic.lanes import Ref, Scalar, ceil_div, div, rem
@@ -68,7 +67,7 @@ def by_ticket(count: Scalar, blocks: int, counter_gmem: Ref) -> Queue:
         lane = rem(lanes.thread_index(), lanes.WARPGROUP)
         (ticket,) = lanes.ptx(_DRAW, lane, address_of=counter_gmem, results=1, writes=True)
 
-        @pl.when(lane == 0)
+        @lanes.when(lane == 0)
         def _tell_the_others() -> None:
             ticket_smem[0] = ticket
 
@@ -77,6 +76,6 @@ def by_ticket(count: Scalar, blocks: int, counter_gmem: Ref) -> Queue:
 
     def after(last: Scalar, ticket_smem: Ref) -> Scalar:
         first = lax.axis_index("block")
-        return lax.cond(last < 0, lambda: first, lambda: draw(ticket_smem))
+        return lanes.cond(last < 0, lambda: first, lambda: draw(ticket_smem))
 
     return Queue(jnp.int32(-1), count, after)

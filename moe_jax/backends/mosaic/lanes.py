@@ -71,7 +71,7 @@ def ptx(
     ref_type = plgpu.RefType() if writes else read_only_ref_type()
     arg_types = [SCALAR] * len(operands), [ref_type] * len(refs)
     run = plgpu.inline_mgpu(arg_types=arg_types, return_type=[_INTEGER] * results)(emit)
-    return run([jnp.int32(operand) for operand in operands], refs)
+    return run(list(map(_as_integer, operands)), refs)
 
 
 def ptx_value(text: str, *operands: Scalar | int) -> Scalar:
@@ -82,7 +82,7 @@ def ptx_value(text: str, *operands: Scalar | int) -> Scalar:
         return _scalar(utils.inline_ptx(text, *_registers(scalars), result_types=i32))
 
     run = plgpu.inline_mgpu(arg_types=[SCALAR] * len(operands), return_type=_INTEGER)(emit)
-    return run(*map(jnp.int32, operands))
+    return run(*map(_as_integer, operands))
 
 
 def shared_address(ref: Ref, transforms: tuple[Any, ...] = ()) -> Scalar:
@@ -96,6 +96,15 @@ def thread_index() -> Scalar:
     return ptx_value("mov.u32 $0, %tid.x;")
 
 
+def cond(condition: Scalar, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> Any:
+    """As `lax.cond`, but quicker to lower: see `_as_integer`."""
+    return lax.switch(_as_integer(condition), [if_false, if_true])
+
+
+def when(condition: Scalar) -> Callable[[Callable[[], None]], None]:
+    return lambda body: cond(condition, body, lambda: None)
+
+
 def for_each(count: Scalar, most: int, body: Callable[[Scalar], None]) -> None:
     """Run `body(i)` for every i below `count`, shared out among the warpgroup's lanes."""
     if interpreting():
@@ -104,7 +113,7 @@ def for_each(count: Scalar, most: int, body: Callable[[Scalar], None]) -> None:
     # Spare lanes repeat the last i. If lanes part ways, ptxas may serialise the kernel's wgmmas.
     for first in range(0, most, WARPGROUP):
         index = jnp.minimum(first + rem(thread_index(), WARPGROUP), count - 1)
-        pl.when(first < count)(functools.partial(body, index))
+        when(first < count)(functools.partial(body, index))
 
 
 def store_warp_sums(values: Float[Array, "64 n"], out_smem: Ref) -> None:
@@ -180,6 +189,13 @@ def rem(a: Scalar, b: Scalar | int) -> Scalar:
 
 def ceil_div(a: Scalar, b: Scalar | int) -> Scalar:
     return div(a + b - 1, b)
+
+
+def _as_integer(value: Scalar | int) -> Scalar:
+    """A truth value is not cast: to lower that, Mosaic asks a new ptxas process for its version."""
+    if jnp.result_type(value) == jnp.bool:
+        return lax.select(value, jnp.int32(1), jnp.int32(0))
+    return jnp.int32(value)
 
 
 def _registers(scalars: Any) -> list[ir.Value]:

@@ -19,7 +19,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float, Int
 
-from moe_jax.backends.mosaic import gather, ring, wgmma
+from moe_jax.backends.mosaic import gather, lanes, ring, wgmma
 from moe_jax.backends.mosaic.jobs import Job
 from moe_jax.backends.mosaic.lanes import Scalar, ceil_div, div, fence_proxies, rem
 from moe_jax.backends.mosaic.launch import Refs
@@ -119,14 +119,14 @@ def _load(refs: Refs, tiles: Tiles, job: Job, corner: Corner, slot: Scalar) -> N
         refs.ring.await_empty(slot)
         barrier, offsets = refs.ring.full.at[slot], range(0, tiles.features, SLAB)
 
-        @pl.when(left >= SLAB)
+        @lanes.when(left >= SLAB)
         def _whole() -> None:
             for offset in offsets:
                 window = refs.rows_gmem.at[pl.ds(first, SLAB), pl.ds(corner[0] + offset, SLAB)]
                 place = refs.lines_smem.at[slot, pl.ds(offset, SLAB)]
                 plgpu.copy_gmem_to_smem(window, place, barrier)
 
-        @pl.when(left < SLAB)
+        @lanes.when(left < SLAB)
         def _partial() -> None:
             own = gather.find_rows(lambda row: row, first, left, SLAB)
             for offset in offsets:
@@ -169,5 +169,5 @@ def _sum(refs: Refs, tiles: Tiles, job: Job, corner: Corner, slot: Scalar) -> li
     def start(make: Callable[..., Sums]) -> Callable[[], list[Sums]]:
         return lambda: [make(tiles.height, jnp.float32) for _ in offsets]
 
-    sums = lax.cond(job.rows > 0, start(wgmma.blank), start(wgmma.zeros))
+    sums = lanes.cond(job.rows > 0, start(wgmma.blank), start(wgmma.zeros))
     return ring.multiply(refs.ring, _steps(job), slot, issue, sums)

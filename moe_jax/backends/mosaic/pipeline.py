@@ -23,6 +23,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Int
 
+from moe_jax.backends.mosaic import lanes
 from moe_jax.backends.mosaic.jobs import Job, Queue, by_ticket, in_even_rounds
 from moe_jax.backends.mosaic.lanes import Scalar
 from moe_jax.backends.mosaic.launch import Refs, launch
@@ -115,13 +116,13 @@ def run_pipeline(
         refs.consumer = role = lax.axis_index("warpgroup")
         program.begin(refs)
 
-        @pl.when(role == tiles.consumers)
+        @lanes.when(role == tiles.consumers)
         def _producer() -> None:
             _share_registers(tiles, _PRODUCER)
             _follow(refs, program, functools.partial(_produce, refs, program, memory.arrivals))
             _await_all(refs.ring)
 
-        @pl.when(role > tiles.consumers)
+        @lanes.when(role > tiles.consumers)
         def _clerk() -> None:
             _share_registers(tiles, _CLERK)
             count, tickets = program.job_count(refs), refs.counter_gmem
@@ -133,7 +134,7 @@ def run_pipeline(
             _follow(refs, program, functools.partial(_send, refs, program, tiles), queue)
             _await_all(refs.mail)
 
-        @pl.when(role < tiles.consumers)
+        @lanes.when(role < tiles.consumers)
         def _consumer() -> None:
             _share_registers(tiles, _CONSUMER)
             pl.loop(0, refs.ring.size)(refs.ring.release)  # All slots start empty.
@@ -218,17 +219,17 @@ def _post(refs: Refs, program: Program, queue: Queue, box: Scalar, last: Scalar)
         refs.mail.await_empty(box)
         number = queue.after(last, refs.mail_smem.at[box, pl.ds(NOTES - 1, 1)])
 
-        @pl.when(number < queue.stop)
+        @lanes.when(number < queue.stop)
         def _job() -> None:
             job = program.locate(refs, number)
             write(job)
             program.annotate(refs, job, box)
 
-        pl.when(number >= queue.stop)(lambda: write(_no_job()))
+        lanes.when(number >= queue.stop)(lambda: write(_no_job()))
         plgpu.barrier_arrive(refs.mail.full.at[box])
         return number
 
-    return lax.cond(last < queue.stop, post_next, lambda: last)
+    return lanes.cond(last < queue.stop, post_next, lambda: last)
 
 
 def _produce(

@@ -6,11 +6,10 @@ brings most rows. The copy is made once, so it pays when the product has many ou
 
 import jax
 import jax.numpy as jnp
-from jax.experimental import pallas as pl
 from jaxtyping import Array, Int, Shaped
 
 from moe_jax.backends.base import Order
-from moe_jax.backends.mosaic import vectors
+from moe_jax.backends.mosaic import lanes, vectors
 from moe_jax.backends.mosaic.launch import Refs, launch
 from moe_jax.backends.mosaic.product import Rows
 from moe_jax.compat import interpreting
@@ -48,7 +47,7 @@ def _spread(source: Shaped[Array, "M K"], slot_rows: Int[Array, "T k"]) -> Shape
     def kernel(refs: Refs) -> None:
         row, column = grid.place()
 
-        @pl.when(row < len(source))
+        @lanes.when(row < len(source))
         def _copy() -> None:
             targets = [refs.slot_rows_gmem[row * copies + copy] for copy in range(copies)]
             words = vectors.load(refs.source_gmem, row, column, True)

@@ -90,7 +90,7 @@ def _round(refs: _Refs, first_row: Scalar | int, team: int) -> None:
         span, peaks = width, [peak] * len(peaks)
     for vector, peak in zip(pieces, peaks, strict=True):
         store = functools.partial(_store, refs, row, vector, peak, span)
-        pl.when((row < rows) & (vector.column < width))(store)
+        lanes.when((row < rows) & (vector.column < width))(store)
 
 
 def _load(refs: _Refs, row: Scalar, column: Scalar) -> _Vector:
@@ -129,7 +129,7 @@ def _store(refs: _Refs, row: Scalar, vector: _Vector, peak: Scalar, span: int) -
     largest = lax.bitcast_convert_type(peak.astype(jnp.int16), source_dtype).astype(jnp.float32)
     scale = jnp.maximum(largest, SMALLEST_AMAX) * (1 / limit_of(refs.codes_gmem.dtype))
 
-    @pl.when(rem(vector.column, span) == 0)
+    @lanes.when(rem(vector.column, span) == 0)
     def _store_scale() -> None:
         refs.scales_gmem[div(vector.column, span), row] = scale
 

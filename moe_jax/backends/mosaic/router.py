@@ -16,6 +16,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jaxtyping import Array, Bool, Float
 
+from moe_jax.backends.mosaic import lanes
 from moe_jax.backends.mosaic.lane_scores import scorer, share
 from moe_jax.backends.mosaic.lanes import WARP, WARPS, Ref, Scalar, div, thread_index
 from moe_jax.backends.mosaic.launch import Refs, launch
@@ -67,7 +68,7 @@ class MosaicRouter:
                 warp, refs.logits_gmem, row, refs.bias_gmem, selection, score, renormalize
             )
 
-            @pl.when((token < tokens) & (warp.lane < k))
+            @lanes.when((token < tokens) & (warp.lane < k))
             def _store_slot() -> None:
                 refs.ids_gmem[token, warp.lane] = expert
                 refs.weights_gmem[token, warp.lane] = scale * weight

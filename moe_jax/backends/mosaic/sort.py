@@ -34,14 +34,14 @@ def sort_slots(
 
     def kernel(refs: Refs) -> None:
         helper = lax.axis_index("block") - runs.blocks
-        pl.when(helper < 0)(lambda: sort(refs))
+        lanes.when(helper < 0)(lambda: sort(refs))
         if upcoming is not None:
             share = refs.upcoming_gmem, refs.ids_gmem, helper, _HELPERS, DURING_SORT
-            pl.when(helper >= 0)(lambda: prefetch_chosen(*share))
+            lanes.when(helper >= 0)(lambda: prefetch_chosen(*share))
 
     def sort(refs: Refs) -> None:
         counting.count(refs, runs)
-        pl.when(lanes.thread_index() < WARP)(lambda: _lay_out_groups(refs, height, runs.blocks))
+        lanes.when(lanes.thread_index() < WARP)(lambda: _lay_out_groups(refs, height, runs.blocks))
         first, stop = runs.own()
         pl.loop(first, stop, step=runs.threads)(lambda i: _place(refs, i, stop, runs.threads))
 
@@ -101,11 +101,11 @@ def _lay_out_groups(refs: Refs, height: int, blocks: int) -> None:
         first_row, row_total = _running_sum(rows, totals[0])
         first_tile, tile_total = _running_sum(tiles, totals[1])
 
-        @pl.when(expert <= experts)
+        @lanes.when(expert <= experts)
         def _set_cursor() -> None:
             refs.counts_smem[0, expert] = first_row + before
 
-        @pl.when((expert <= experts) & (block == 0))
+        @lanes.when((expert <= experts) & (block == 0))
         def _store_bound() -> None:
             refs.bounds_gmem[expert] = first_row
 
@@ -118,7 +118,7 @@ def _lay_out_groups(refs: Refs, height: int, blocks: int) -> None:
 
     _, used = lax.fori_loop(0, pl.cdiv(experts + 1, WARP), scan, (jnp.int32(0), jnp.int32(0)))
 
-    @pl.when((lane == 0) & (block == 0))
+    @lanes.when((lane == 0) & (block == 0))
     def _store_used() -> None:
         refs.used_gmem[0] = used
         refs.leader_gmem[0] = refs.follower_gmem[0] = jnp.int32(0)
@@ -140,11 +140,11 @@ def _place(refs: Refs, first: Scalar, stop: Scalar, threads: int) -> None:
 
     def one_turn(warp: Scalar, row: Scalar) -> Scalar:
         lanes.sync_block()
-        return lax.cond(warp == div(lanes.thread_index(), WARP), take_row, lambda: row)
+        return lanes.cond(warp == div(lanes.thread_index(), WARP), take_row, lambda: row)
 
     row = lax.fori_loop(0, ceil_div(jnp.minimum(stop - first, threads), WARP), one_turn, rank)
 
-    @pl.when(slot < stop)
+    @lanes.when(slot < stop)
     def _store_rows() -> None:
         refs.row_slots_gmem[row] = jnp.where(bucket == skipped, slots, slot)
         refs.slot_rows_gmem[slot] = jnp.where(bucket == skipped, slots, row)
