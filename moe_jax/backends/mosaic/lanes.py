@@ -71,7 +71,7 @@ def ptx(
     ref_type = plgpu.RefType() if writes else read_only_ref_type()
     arg_types = [SCALAR] * len(operands), [ref_type] * len(refs)
     run = plgpu.inline_mgpu(arg_types=arg_types, return_type=[_INTEGER] * results)(emit)
-    return run(list(map(_as_integer, operands)), refs)
+    return run(list(map(as_integer, operands)), refs)
 
 
 def ptx_value(text: str, *operands: Scalar | int) -> Scalar:
@@ -82,7 +82,7 @@ def ptx_value(text: str, *operands: Scalar | int) -> Scalar:
         return _scalar(utils.inline_ptx(text, *_registers(scalars), result_types=i32))
 
     run = plgpu.inline_mgpu(arg_types=[SCALAR] * len(operands), return_type=_INTEGER)(emit)
-    return run(*map(_as_integer, operands))
+    return run(*map(as_integer, operands))
 
 
 def shared_address(ref: Ref, transforms: tuple[Any, ...] = ()) -> Scalar:
@@ -96,9 +96,16 @@ def thread_index() -> Scalar:
     return ptx_value("mov.u32 $0, %tid.x;")
 
 
+def as_integer(value: Scalar | int) -> Scalar:
+    """A truth value is not cast: to lower that, Mosaic asks a new ptxas process for its version."""
+    if jnp.result_type(value) == jnp.bool:
+        return lax.select(value, jnp.int32(1), jnp.int32(0))
+    return jnp.int32(value)
+
+
 def cond(condition: Scalar, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> Any:
-    """As `lax.cond`, but quicker to lower: see `_as_integer`."""
-    return lax.switch(_as_integer(condition), [if_false, if_true])
+    """As `lax.cond`, but quicker to lower: see `as_integer`."""
+    return lax.switch(as_integer(condition), [if_false, if_true])
 
 
 def when(condition: Scalar) -> Callable[[Callable[[], None]], None]:
@@ -189,13 +196,6 @@ def rem(a: Scalar, b: Scalar | int) -> Scalar:
 
 def ceil_div(a: Scalar, b: Scalar | int) -> Scalar:
     return div(a + b - 1, b)
-
-
-def _as_integer(value: Scalar | int) -> Scalar:
-    """A truth value is not cast: to lower that, Mosaic asks a new ptxas process for its version."""
-    if jnp.result_type(value) == jnp.bool:
-        return lax.select(value, jnp.int32(1), jnp.int32(0))
-    return jnp.int32(value)
 
 
 def _registers(scalars: Any) -> list[ir.Value]:

@@ -22,7 +22,7 @@ from jaxtyping import Array, Float, Int, Shaped
 
 from moe_jax.backends.mosaic import gather, lanes, ring, wgmma
 from moe_jax.backends.mosaic.jobs import Job
-from moe_jax.backends.mosaic.lanes import Ref, Scalar
+from moe_jax.backends.mosaic.lanes import Ref, Scalar, as_integer
 from moe_jax.backends.mosaic.launch import Refs
 from moe_jax.backends.mosaic.pipeline import NOTES
 from moe_jax.backends.mosaic.schedule import Schedule, SlotSchedule
@@ -227,7 +227,7 @@ class Product(abc.ABC):
             first = self.feature(refs, job, slab)
             window = vectors_gmem.at[expert, self.part(slab), pl.ds(jnp.minimum(first, last), SLAB)]
             values = load_along(window, self.feature_axis).astype(jnp.float32)
-            return values * (first <= last).astype(jnp.float32)
+            return values * as_integer(first <= last).astype(jnp.float32)
 
         return [one_slab(slab) for slab in range(self.slabs)]
 

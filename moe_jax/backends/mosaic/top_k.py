@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from moe_jax.backends.mosaic.lanes import Scalar
+from moe_jax.backends.mosaic.lanes import Scalar, as_integer
 from moe_jax.backends.mosaic.warp import Real, Warp, from_bits, to_bits
 from moe_jax.routing.selection import ordered
 
@@ -67,7 +67,7 @@ def _merge(warp: Warp, queue: Sequence[Scalar], k: int) -> tuple[Scalar, Scalar]
             is_mine = warp.lane == turn
             kept = lax.select(is_mine, best[0], kept[0]), lax.select(is_mine, best[1], kept[1])
         won = tag == best[1]
-        tag += won.astype(jnp.int32)
+        tag += as_integer(won)
         moves = zip(queue[: k - 1 - turn], [*queue[1:], jnp.asarray(ABSENT)], strict=False)
         queue = [lax.select(won, behind, here) for here, behind in moves]
     return kept
@@ -75,11 +75,11 @@ def _merge(warp: Warp, queue: Sequence[Scalar], k: int) -> tuple[Scalar, Scalar]
 
 def _place_of(key: Scalar, taken: Scalar, keys: Sequence[Scalar]) -> Scalar:
     """Where `key` is in `keys`, given that a stable sort puts `taken` of them before it."""
-    equals_to_pass = taken - sum((other > key).astype(jnp.int32) for other in keys)
+    equals_to_pass = taken - sum(as_integer(other > key) for other in keys)
     place = jnp.int32(0)
     for other in keys[:-1]:
-        equals_to_pass -= (other == key).astype(jnp.int32)
-        place += (equals_to_pass >= 0).astype(jnp.int32)
+        equals_to_pass -= as_integer(other == key)
+        place += as_integer(equals_to_pass >= 0)
     return place
 
 
