@@ -8,8 +8,8 @@ from moe_jax.experts import Experts
 from moe_jax.parallel import expert_parallel
 from moe_jax.plan import Plan, make_plan, permute, unpermute
 from moe_jax.quant.array import QuantizedArray
-from moe_jax.quant.convert import dequantize, quantize
 from moe_jax.quant.prequantized import quantized_array
+from moe_jax.quantization import dequantize, quantize
 from moe_jax.routing.balance import (
     load_balance_loss,
     sequence_balance_loss,

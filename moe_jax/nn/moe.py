@@ -29,7 +29,7 @@ from moe_jax.parallel.dispatcher import Dispatcher
 from moe_jax.parallel.layer import expert_parallel
 from moe_jax.parallel.weights import TENSOR_AXIS
 from moe_jax.quant.array import QuantizedArray
-from moe_jax.quant.convert import quantize
+from moe_jax.quantization import quantize
 from moe_jax.routing.balance import count_slots, load_balance_loss, sequence_balance_loss, z_loss
 from moe_jax.routing.capacity import apply_capacity, check_capacity_factor
 from moe_jax.routing.hashing import look_up_experts
