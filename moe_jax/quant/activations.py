@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Float32, Shaped
 
 from moe_jax.quant.array import QuantizedArray
-from moe_jax.quant.blocks import spread
+from moe_jax.quant.blocks import repeat_blocks
 from moe_jax.quant.codes import SMALLEST_AMAX, limit_of, to_operand, to_scaled_operand
 from moe_jax.quant.schemes import is_per_tensor
 
@@ -37,7 +37,9 @@ def round_rows(x: Float[Array, "M K"], weights: QuantizedArray) -> Float[Array, 
     if not weights.rounds_activations:
         return x
     codes, scales = quantize_rows(*jax.lax.stop_gradient((x, weights)))
-    per_value = spread(scales, (1, weights.block[1]), x.shape)  # [M, K], or [1, K] per tensor
+    per_value = repeat_blocks(
+        scales, (1, weights.block[1]), x.shape
+    )  # [M, K], or [1, K] per tensor
     return _straight_through(x.astype(jnp.float32), codes.astype(jnp.float32) * per_value)
 
 

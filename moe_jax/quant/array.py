@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Float32, Shaped, UInt8
 
-from moe_jax.quant.blocks import cut, pad_to_blocks, spread
+from moe_jax.quant.blocks import cut, pad_to_blocks, repeat_blocks
 from moe_jax.quant.codes import SMALLEST_AMAX, from_e2m1, from_e8m0
 from moe_jax.quant.packing import pack, unpack
 from moe_jax.quant.schemes import SCHEMES, is_per_tensor
@@ -75,7 +75,7 @@ class QuantizedArray:
         """Dequantise in float32, then round to `dtype`."""
 
         def per_weight(grid: Array) -> Float32[Array, "... N K"]:
-            return spread(grid.mT.astype(jnp.float32), self.block, self.matrix_shape)
+            return repeat_blocks(grid.mT.astype(jnp.float32), self.block, self.matrix_shape)
 
         codes = codes_of(self)
         if self.scheme == "mxfp4":

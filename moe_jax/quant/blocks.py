@@ -25,7 +25,7 @@ def cut(
     return padded.reshape(*matrices.shape[:-2], down, block[0], across, block[1])
 
 
-def spread(
+def repeat_blocks(
     grid: Shaped[Array, "... down across"], block: tuple[int, int], matrix_shape: tuple[int, ...]
 ) -> Shaped[Array, "... N K"]:
     """Repeat each block's value over the whole of its block."""

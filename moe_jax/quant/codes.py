@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float32, UInt8
 
-from moe_jax.quant.blocks import cut, spread
+from moe_jax.quant.blocks import cut, repeat_blocks
 
 SMALLEST_AMAX = 1e-10  # Keeps the scale of an all-zero block positive.
 E2M1_LIMIT = 6.0
@@ -41,7 +41,7 @@ def to_scaled_operand(
 ) -> tuple[Array, Float32[Array, "down across"]]:
     """8-bit codes [N, K], and for each block the scale that takes its amax to the limit."""
     scales = block_amax(matrix, block) / limit_of(dtype)
-    return to_operand(matrix / spread(scales, block, matrix.shape), dtype), scales
+    return to_operand(matrix / repeat_blocks(scales, block, matrix.shape), dtype), scales
 
 
 def to_e2m1(values: Float32[Array, "..."]) -> UInt8[Array, "..."]:

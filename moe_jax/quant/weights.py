@@ -9,7 +9,7 @@ from jaxtyping import Array, Float, Float32, UInt8
 
 from moe_jax.quant import codes
 from moe_jax.quant.array import QuantizedArray, from_codes
-from moe_jax.quant.blocks import cut, spread
+from moe_jax.quant.blocks import cut, repeat_blocks
 from moe_jax.quant.loop import map_stack
 from moe_jax.quant.schemes import SCHEMES
 
@@ -42,7 +42,7 @@ def _to_mxfp4(
     matrix: Float32[Array, "N K"], block: tuple[int, int]
 ) -> tuple[UInt8[Array, "N K"], UInt8[Array, "N G"], None]:
     exponents = codes.to_e8m0(codes.block_amax(matrix, block) / codes.E2M1_LIMIT)
-    scales = spread(codes.from_e8m0(exponents), block, matrix.shape)
+    scales = repeat_blocks(codes.from_e8m0(exponents), block, matrix.shape)
     return codes.to_e2m1(matrix / scales), exponents, None
 
 
@@ -51,7 +51,7 @@ def _to_centred_integers(
 ) -> tuple[UInt8[Array, "N K"], Float[Array, "N G"], None]:
     middle = 2 ** (bits - 1)
     scales = _stored(codes.block_amax(matrix, block) / (middle - 1), scale_dtype)
-    steps = jnp.round(matrix / spread(scales, block, matrix.shape))
+    steps = jnp.round(matrix / repeat_blocks(scales, block, matrix.shape))
     return _unsigned(steps + middle, bits), scales, None
 
 
@@ -64,8 +64,12 @@ def _to_offset_integers(
     high = groups.max(axis=(1, 3), initial=codes.SMALLEST_AMAX)
     scales = _stored((high - low) / (2**bits - 1), scale_dtype)
     zero_points = _unsigned(jnp.round(-low / scales), bits)
-    steps = jnp.round(matrix / spread(scales, block, matrix.shape))
-    return _unsigned(steps + spread(zero_points, block, matrix.shape), bits), scales, zero_points
+    steps = jnp.round(matrix / repeat_blocks(scales, block, matrix.shape))
+    return (
+        _unsigned(steps + repeat_blocks(zero_points, block, matrix.shape), bits),
+        scales,
+        zero_points,
+    )
 
 
 def _stored(scales: Float32[Array, "N G"], dtype: DTypeLike) -> Float[Array, "N G"]:
