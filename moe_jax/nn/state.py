@@ -2,10 +2,10 @@
 
 import dataclasses
 
-import jax
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
+from moe_jax.exporting import register_record
 from moe_jax.routing.record import Routing
 
 
@@ -22,7 +22,7 @@ nnx.register_variable_name("router_state", RouterState)
 nnx.register_variable_name("quantized_weights", QuantizedWeights)
 
 
-@jax.tree_util.register_dataclass
+@register_record
 @dataclasses.dataclass(frozen=True)
 class MoEAux:
     """What one call of `MoE` did. Padding counts nowhere, and the losses have no coefficient.

@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
-from moe_jax.routing.record import checked_ids
+from moe_jax.routing.record import checked_ids, narrow_ids
 from moe_jax.routing.sharding import like_leading
 
 
@@ -13,7 +13,7 @@ def look_up_experts(
     """Each token's row of the table. An id outside the vocabulary gets -1 in every slot."""
     if token_ids is None:
         raise ValueError(f"This layer routes by hash: pass token_ids of shape {token_shape}.")
-    token_ids = jnp.asarray(token_ids)
+    token_ids = narrow_ids(token_ids)
     if not jnp.issubdtype(token_ids.dtype, jnp.integer):
         raise TypeError(f"token_ids are {token_ids.dtype}; they must be integers.")
     if token_ids.shape != token_shape:

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, Shaped
 
-from moe_jax.routing.record import Routing, as_routing, checked_ids
+from moe_jax.routing.record import Routing, as_routing, checked_ids, narrow_ids
 
 Mask = Bool[Array, "..."] | None
 
@@ -56,7 +56,7 @@ def slot_ids(
     ids: Int[Array, "... k"], token_shape: tuple[int, ...], num_experts: int, mask: Mask
 ) -> Int[Array, "... k"]:
     """The ids as int32, with -1 in every slot that is skipped or belongs to padding."""
-    ids = jnp.asarray(ids)
+    ids = narrow_ids(ids)
     if not jnp.issubdtype(ids.dtype, jnp.integer):
         raise TypeError(f"ids are {ids.dtype}; they must be integers.")
     if ids.ndim == 0 or ids.shape[:-1] != token_shape:

@@ -1,13 +1,19 @@
 """The record that the router hands to every later stage."""
 
 import dataclasses
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
+from moe_jax.exporting import register_record
 
-@jax.tree_util.register_dataclass
+_LARGEST_ID = 2**31 - 1
+
+
+@register_record
 @dataclasses.dataclass(frozen=True)
 class Routing:
     """Where each token goes, and how much each answer counts.
@@ -21,11 +27,27 @@ class Routing:
 
 
 def as_routing(routing: Routing) -> Routing:
-    """The routing with lists made into arrays."""
+    """The routing with lists made into arrays, and its ids through `narrow_ids`."""
     if not isinstance(routing, Routing):
         raise TypeError(f"routing must be a Routing(ids, weights), not {type(routing).__name__}.")
-    fields = routing.ids, routing.weights
-    return Routing(*(field if hasattr(field, "dtype") else jnp.asarray(field) for field in fields))
+    weights = routing.weights if hasattr(routing.weights, "dtype") else jnp.asarray(routing.weights)
+    return Routing(narrow_ids(routing.ids), weights)
+
+
+def narrow_ids(ids: Any) -> Int[Array, "*slots"]:
+    """`jnp.asarray` for a caller's ids, with -1 for any from the host that int32 cannot hold.
+
+    Call it before `jit` or `jnp.asarray` sees them: those keep the low 32 bits, so 2³² becomes 0.
+    """
+
+    def narrow(part: Any) -> Any:
+        if isinstance(part, int):
+            return part if abs(part) <= _LARGEST_ID else -1
+        if isinstance(part, np.ndarray | np.integer) and part.dtype in (np.int64, np.uint64):
+            return np.where((part >= 0) & (part <= _LARGEST_ID), part.astype(np.int32), -1)
+        return part
+
+    return jnp.asarray(jax.tree.map(narrow, ids))
 
 
 def is_routed(ids: Int[Array, "*slots"], num_experts: int) -> Bool[Array, "*slots"]:
