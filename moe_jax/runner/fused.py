@@ -13,12 +13,12 @@ from moe_jax.backends.base import Options
 from moe_jax.experts import Experts, cast_matrices, check_fit, in_parts
 from moe_jax.plan import check_row_count
 from moe_jax.routing.record import Routing, as_routing, checked_ids
+from moe_jax.runner.fused_vjp import fused_layer
 from moe_jax.runner.passes import Inputs
 from moe_jax.runner.registry import Selected, layer_problem, select
 from moe_jax.runner.sharding import over_tokens
-from moe_jax.runner.staged import staged_layer
-from moe_jax.runner.stepped import stepped_layer
 from moe_jax.runner.tuned import TileSettings, check_tiles, steps_for, usable_tiles
+from moe_jax.runner.unfused import unfused_layer
 
 
 def fused_moe(
@@ -90,11 +90,11 @@ def _run(
         x, routing = jax.tree.map(lambda a: a.reshape(math.prod(leading), -1), per_token)
         inputs = Inputs(x, routing, experts)
         if fuse and (steps := steps_for(backend, tiles, inputs, options)) is not None:
-            y = stepped_layer(steps, selected.fallback, inputs, options)
+            y = fused_layer(steps, selected.fallback, inputs, options)
         elif fuse and backend.layer is not None:
             y = backend.layer(x, routing, experts, options)
         else:
-            y = staged_layer(selected, x, routing, experts, options)
+            y = unfused_layer(selected, x, routing, experts, options)
         return y.reshape(shape)
 
     experts = cast_matrices(in_parts(experts, gated=options.activation.gated), x.dtype)

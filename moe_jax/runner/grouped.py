@@ -17,7 +17,7 @@ from moe_jax.routing.record import checked_ids
 from moe_jax.runner.matmul import differentiable_matmul
 from moe_jax.runner.registry import Selected, layer_problem, select
 from moe_jax.runner.sharding import on_every_device
-from moe_jax.runner.staged import staged_mlp
+from moe_jax.runner.unfused import unfused_mlp
 
 
 def grouped_matmul(
@@ -130,7 +130,7 @@ def _run_mlp(
         if len(x) == 0:
             return x
         bounds = _bounds(_counts(groups, groups_as, len(experts.w2)), len(x))
-        return staged_mlp(selected, x, bounds, experts, activation, None)
+        return unfused_mlp(selected, x, bounds, experts, activation, None)
 
     experts = cast_matrices(in_parts(experts, gated=activation.gated), x.dtype)
     return on_every_device(local, x, experts, groups)

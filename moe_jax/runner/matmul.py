@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, Int
 from moe_jax.backends.xla import XLA
 from moe_jax.experts import Matrices
 from moe_jax.quant.array import QuantizedArray
-from moe_jax.runner.opaque import reverse_mode_only, run_opaque
+from moe_jax.runner.kernel_call import call_kernels, reverse_mode_only
 from moe_jax.runner.registry import Selected
 
 
@@ -24,7 +24,7 @@ def differentiable_matmul(
     precision: jax.lax.PrecisionLike,
 ) -> Float[Array, "M N"]:
     """The selected backend's `matmul`, ready for `grad` and `vmap`."""
-    backend, run = selected.backend, functools.partial(run_opaque, selected.fallback)
+    backend, run = selected.backend, functools.partial(call_kernels, selected.fallback)
     settings: dict[str, Any] = {"transpose_rhs": transpose_rhs, "dtype": dtype}
     if backend.weight_gradient is None:
         return backend.matmul(lhs, rhs, bounds, precision=precision, **settings)

@@ -1,4 +1,4 @@
-"""Teaching JAX's transforms about kernels that they cannot look into."""
+"""A kernel call under JAX's transforms, which cannot look into it."""
 
 from collections.abc import Callable
 from typing import Any, NoReturn, TypeVar
@@ -13,7 +13,7 @@ from moe_jax.runner.sharding import vary_over
 Tree = TypeVar("Tree")
 
 
-def run_opaque(
+def call_kernels(
     fallback: bool, kernels: Callable[..., Any], spare: Callable[..., Any], *arguments: Any
 ) -> Any:
     """`kernels(*arguments)`; or, with `fallback`, `spare(*arguments)` if compiled for no GPU.

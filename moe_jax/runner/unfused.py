@@ -1,4 +1,4 @@
-"""The layer built from nothing but a backend's grouped matmul."""
+"""The unfused path: the layer built from nothing but a backend's grouped GEMM."""
 
 import functools
 
@@ -16,7 +16,7 @@ from moe_jax.runner.matmul import differentiable_matmul
 from moe_jax.runner.registry import Selected
 
 
-def staged_layer(
+def unfused_layer(
     selected: Selected,
     x: Float[Array, "T H"],
     routing: Routing,
@@ -27,11 +27,11 @@ def staged_layer(
     on_input = options.weight_on_input
     row_weights = take_rows(routing.weights.ravel(), plan.row_slots) if on_input else None
     rows, bounds = permute(x, plan), group_bounds(plan.counts)
-    answers = staged_mlp(selected, rows, bounds, experts, options.activation, row_weights)
+    answers = unfused_mlp(selected, rows, bounds, experts, options.activation, row_weights)
     return unpermute(answers, plan, None if on_input else routing.weights, combine=options.combine)
 
 
-def staged_mlp(
+def unfused_mlp(
     selected: Selected,
     rows: Float[Array, "M H"],
     bounds: Int[Array, " E+1"],

@@ -1,4 +1,4 @@
-"""The two passes of a backend with fused steps, tied together for `grad`, `vmap` and `remat`."""
+"""The fused path's VJP: its two passes, tied together for `grad`, `vmap` and `remat`."""
 
 import dataclasses
 import functools
@@ -17,7 +17,7 @@ from moe_jax.experts import Experts
 from moe_jax.quant.schemes import is_per_tensor
 from moe_jax.routing.record import Routing
 from moe_jax.runner import passes
-from moe_jax.runner.opaque import reverse_mode_only, run_opaque
+from moe_jax.runner.kernel_call import call_kernels, reverse_mode_only
 from moe_jax.runner.passes import Inputs, Saved
 
 
@@ -29,9 +29,9 @@ class _Residuals:
     wanted: frozenset[str] = dataclasses.field(metadata={"static": True})
 
 
-def stepped_layer(steps: Steps, fallback: bool, inputs: Inputs, options: Options) -> Array:
+def fused_layer(steps: Steps, fallback: bool, inputs: Inputs, options: Options) -> Array:
     """With `fallback`, XLA stands in for both passes where they are compiled for no GPU."""
-    run = functools.partial(run_opaque, fallback)
+    run = functools.partial(call_kernels, fallback)
     # Kernels read quantised matrices along one axis only, so XLA carries gradients through them.
     has_backward = inputs.experts.scheme is None
     forward = functools.partial(passes.forward, steps, options)
