@@ -2,6 +2,7 @@
 
 import functools
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
@@ -11,9 +12,12 @@ from moe_jax.backends.xla import XLA
 from moe_jax.experts import Experts, Matrices
 from moe_jax.plan import group_bounds, make_plan, permute, take_rows, unpermute
 from moe_jax.quant.array import QuantizedArray
+from moe_jax.quant.schemes import is_per_tensor
 from moe_jax.routing.record import Routing
 from moe_jax.runner.matmul import differentiable_matmul
 from moe_jax.runner.registry import Selected
+
+_SMALLEST_AMAX = 2.0**-6  # Of a shrunk row, which then keeps 18 bits above float16's smallest step.
 
 
 def unfused_layer(
@@ -50,8 +54,14 @@ def unfused_mlp(
         precision=layer_precision(rows.dtype),
     )
 
-    def affine(rows: Array, matrices: Matrices, bias: Array | None) -> Array:
-        out = matmul(rows, matrices).astype(jnp.promote_types(rows.dtype, jnp.float32))
+    def affine(
+        rows: Array, matrices: Matrices, bias: Array | None, shrink: Array | None = None
+    ) -> Array:
+        wide = jnp.float64 if rows.dtype == jnp.float64 else jnp.float32
+        if shrink is None:
+            out = matmul(rows, matrices).astype(wide)
+        else:
+            out = matmul(rows * shrink.astype(rows.dtype), matrices).astype(wide) / shrink
         if bias is None:
             return out
         # As a product with ones, the bias gets its gradient without atomic additions.
@@ -64,8 +74,26 @@ def unfused_mlp(
     w13 = experts.w13
     if not isinstance(w13, QuantizedArray):
         w13 = w13.reshape(count, parts * inner, hidden)
-    h = affine(rows, w13, experts.b13)
-    if input_weights is not None:
-        h *= input_weights[:, None]
+    if input_weights is None:
+        h = affine(rows, w13, experts.b13)
+    else:
+        h = affine(rows, w13, experts.b13, _shrink(rows, input_weights, experts.scheme))
+        h *= input_weights[:, None].astype(h.dtype)
     a = activate(activation, jnp.split(h, parts, axis=1)).astype(rows.dtype)
     return affine(a, experts.w2, experts.b2).astype(rows.dtype)
+
+
+def _shrink(
+    rows: Float[Array, "M H"], weights: Float[Array, " M"], scheme: str | None
+) -> Float[Array, "M 1"] | None:
+    """A power of two for each float16 row, which keeps h in range wherever weight·h is.
+
+    The GEMM stores h before the weight is applied. A power of two changes no rounding, unless the
+    row sinks towards the denormals or shares its 8-bit scale with other rows.
+    """
+    if rows.dtype != jnp.float16 or is_per_tensor(scheme):
+        return None
+    rows, weights = jax.lax.stop_gradient((rows, weights))
+    least = _SMALLEST_AMAX / jnp.abs(rows).max(1).astype(jnp.float32)
+    size = jnp.minimum(jnp.maximum(jnp.abs(weights), least), 1)
+    return jnp.ldexp(jnp.float32(0.5), jnp.frexp(size)[1])[:, None]
