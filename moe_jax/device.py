@@ -6,19 +6,20 @@ import re
 import jax
 from jaxtyping import Array
 
-_HOPPER = 90
-_H100_SMS = 132
+_H100_CAPABILITY, _H100_SMS = 90, 132
 # A mesh gives only its device's name, which need not be that of a card in this machine.
 # GeForce numbers end in 50 to 90: an "RTX 2000" or "RTX 5000" is of another generation.
 _CAPABILITIES = {
     r"V100": 70,
     r"T4|RTX 20[5-9]0": 75,
     r"A100|A800|A30": 80,
-    r"A10G?|A40|RTX 30[5-9]0|RTX A\d000": 86,
+    r"A2|A10G?|A16|A40|RTX 30[5-9]0|RTX A\d000": 86,
     r"L4|L20|L40S?|RTX 40[5-9]0|Ada": 89,
-    r"G?H200|H100|H800|H20": _HOPPER,
-    r"G?B200": 100,
+    r"G?H200|H100|H800|H20": 90,
+    r"B100|G?B200": 100,
+    r"G?B300": 103,
     r"RTX 50[5-9]0|RTX PRO": 120,
+    r"GB10": 121,
 }
 
 
@@ -27,12 +28,13 @@ class Device:
     kind: str
     is_gpu: bool
     # Off a GPU, these two are an H100's, for kernels lowered there.
-    capability: int | None = _HOPPER  # 86 for sm_86; None if it is not a known NVIDIA card.
+    capability: int | None = _H100_CAPABILITY  # 86 for sm_86; None if not a known NVIDIA card.
     sms: int = _H100_SMS  # Multiprocessors.
 
     @property
     def is_hopper(self) -> bool:
-        return self.is_gpu and self.capability == _HOPPER
+        """Released to outside backends, whose `obstacle` may ask. The package itself does not."""
+        return self.is_gpu and self.capability == 90
 
 
 def device_of(x: Array) -> Device:

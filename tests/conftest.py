@@ -3,6 +3,7 @@ import os
 import jax
 import pytest
 
+from moe_jax.backends import mosaic, triton
 from moe_jax.backends.triton.extra import trouble
 from moe_jax.device import device_of
 
@@ -25,10 +26,8 @@ if os.environ.get("JAX_PLATFORMS") == "cpu":
 def pytest_runtest_setup(item):
     is_for_triton = item.get_closest_marker("triton")
     if item.get_closest_marker("gpu"):
-        device = device_of(jax.numpy.zeros(()))
-        is_recent = device.is_gpu and (device.capability or 0) >= 80
-        if not (is_recent if is_for_triton else device.is_hopper):
-            wanted = "an NVIDIA GPU from Ampere on" if is_for_triton else "a Hopper GPU"
-            pytest.skip(f"needs {wanted}, and the device is {device.kind}")
+        backend = triton if is_for_triton else mosaic
+        if obstacle := backend.device_obstacle(device_of(jax.numpy.zeros(()))):
+            pytest.skip(obstacle)
     if is_for_triton and trouble():
         pytest.skip(f"needs the triton backend, but {trouble()}")

@@ -16,6 +16,12 @@ from moe_jax.routing.scores import Score
 from moe_jax.routing.selection import Selection
 from moe_jax.tiling import Tiling
 
+# The schemes that the package's own GPU kernels read.
+KERNEL_SCHEMES = (
+    *("fp8_tensor", "fp8_channel", "fp8_block", "int8_channel", "int8_block"),
+    *("int8_w8a16", "int4_w4a16", "mxfp4"),
+)
+
 
 @dataclasses.dataclass(frozen=True)
 class Options:
@@ -196,10 +202,10 @@ class Backend:
     """One way to compute the experts. Only `name` and `matmul` are required.
 
     Attributes:
-        matmul: the grouped matmul, from which the runner can stage the whole layer.
+        matmul: the grouped GEMM, from which the runner can build the whole layer, unfused.
         weight_gradient: the other half of `matmul`'s derivative. Leave it out if JAX can
             differentiate and batch `matmul` itself.
-        layer: the whole layer as one differentiable function, preferred to staging.
+        layer: the whole layer as one differentiable function, preferred to the unfused path.
         steps: fused kernels, preferred to both.
         tuner: the same steps with a caller's tile settings.
         router: preferred to routing with XLA.

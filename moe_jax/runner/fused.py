@@ -11,9 +11,11 @@ from jaxtyping import Array, Float
 from moe_jax.activation import Activation, as_activation
 from moe_jax.backends.base import Options
 from moe_jax.experts import Experts, cast_matrices, check_fit, in_parts
+from moe_jax.exporting import check_static_shape
 from moe_jax.plan import check_row_count
 from moe_jax.routing.record import Routing, as_routing, checked_ids
 from moe_jax.runner.fused_vjp import fused_layer
+from moe_jax.runner.kernel_call import warn_if_lowered_for_gpu
 from moe_jax.runner.passes import Inputs
 from moe_jax.runner.registry import Selected, layer_problem, select
 from moe_jax.runner.sharding import over_tokens
@@ -58,6 +60,7 @@ def fused_moe(
     """
     options = Options(as_activation(activation), weight_on_input, combine)
     x, routing = jnp.asarray(x), as_routing(routing)
+    check_static_shape("x", x.shape)
     check_fit(x, experts, gated=options.activation.gated)
     _check_routing(x, routing)
     check_tiles(tiles, fuse=fuse)
@@ -101,6 +104,7 @@ def _run(
     ids = (
         routing.ids if routing.ids.dtype == jnp.int32 else checked_ids(routing.ids, len(experts.w2))
     )
+    ids = warn_if_lowered_for_gpu(ids) if selected.saw_no_gpu else ids
     routing = Routing(ids, routing.weights.astype(jnp.float32))
     return over_tokens(local, (x, routing), experts, token_spec)
 

@@ -1,11 +1,13 @@
 """A kernel call under JAX's transforms, which cannot look into it."""
 
+import warnings
 from collections.abc import Callable
 from typing import Any, NoReturn, TypeVar
 
 import jax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
+from jaxtyping import Array
 
 from moe_jax.compat import varying_axes
 from moe_jax.runner.sharding import vary_over
@@ -46,7 +48,7 @@ def _looping_under_vmap(function: Callable[..., Any]) -> Callable[..., Any]:
     @wrapped.def_vmap
     def rule(size: int, batched: list[Any], *arguments: Any) -> tuple[Any, Any]:
         def loop(*arguments: Any) -> Any:
-            def example(index: jax.Array) -> Any:
+            def example(index: Array) -> Any:
                 pick = lambda array, flag: array[index] if flag else array  # noqa: E731
                 return function(*jax.tree.map(pick, list(arguments), batched))
 
@@ -63,12 +65,33 @@ def reverse_mode_only(tree: Tree) -> Tree:
     return jax.tree.map(_mark_tangent, tree)
 
 
+def warn_if_lowered_for_gpu(indices: Array) -> Array:
+    """The identity, for integers that a call needs. Only lowering knows the true platform."""
+    return _traced_off_gpu.bind(indices)
+
+
+def _warn_of_missing_kernels(_: Any, indices: Any) -> list[Any]:
+    warnings.warn(
+        "moe_jax is using its slow xla backend: the call is compiled for a GPU, but was traced "
+        "where it saw none. Name the GPU's backend, as in backend='mosaic'.",
+        stacklevel=1,
+    )
+    return [indices]
+
+
 def _refuse(what: str) -> NoReturn:
     raise NotImplementedError(
         f"This backend's kernels have no {what}, only first-order reverse mode (jax.grad, "
         "jax.vjp). Pass backend='xla' for those."
     )
 
+
+_traced_off_gpu = Primitive("moe_jax_traced_off_gpu")
+_traced_off_gpu.def_abstract_eval(lambda aval: aval)
+_traced_off_gpu.def_impl(lambda indices: indices)
+mlir.register_lowering(_traced_off_gpu, lambda _, indices: [indices])
+mlir.register_lowering(_traced_off_gpu, _warn_of_missing_kernels, platform="cuda")
+batching.defvectorized(_traced_off_gpu)
 
 # Reverse mode transposes this primitive away, so only forward mode ever gets to compile it.
 _tangent = Primitive("moe_jax_tangent")

@@ -1,4 +1,4 @@
-"""The derivative of a backend's grouped matmul."""
+"""The derivative of a backend's grouped GEMM."""
 
 import functools
 from typing import Any
@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, Int
 from moe_jax.backends.xla import XLA
 from moe_jax.experts import Matrices
 from moe_jax.quant.array import QuantizedArray
-from moe_jax.runner.kernel_call import call_kernels, reverse_mode_only
+from moe_jax.runner.kernel_call import call_kernels, reverse_mode_only, warn_if_lowered_for_gpu
 from moe_jax.runner.registry import Selected
 
 
@@ -26,6 +26,8 @@ def differentiable_matmul(
     """The selected backend's `matmul`, ready for `grad` and `vmap`."""
     backend, run = selected.backend, functools.partial(call_kernels, selected.fallback)
     settings: dict[str, Any] = {"transpose_rhs": transpose_rhs, "dtype": dtype}
+    if selected.saw_no_gpu:
+        bounds = warn_if_lowered_for_gpu(bounds)
     if backend.weight_gradient is None:
         return backend.matmul(lhs, rhs, bounds, precision=precision, **settings)
     outer = functools.partial(backend.weight_gradient, precision=precision)

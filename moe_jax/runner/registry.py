@@ -9,25 +9,24 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from moe_jax.backends import triton
+from moe_jax.backends import mosaic, triton
 from moe_jax.backends.base import Backend, Problem
 from moe_jax.backends.reference import REFERENCE
 from moe_jax.backends.xla import XLA
-from moe_jax.device import device_of
+from moe_jax.device import Device, device_of
 from moe_jax.experts import Experts, check_experts
 
-
-def _mosaic() -> Backend:
-    from moe_jax.backends.mosaic import MOSAIC  # Pallas is slow to import.
-
-    return MOSAIC
-
-
 _BACKENDS: dict[str, Callable[[], Backend]] = {
-    "mosaic": _mosaic,
+    "mosaic": mosaic.load,
     "xla": lambda: XLA,
     "reference": lambda: REFERENCE,
     "triton": triton.load,
+}
+# The order in which "auto" tries the GPU backends, before it settles for `xla`. Each can say which
+# devices it serves without being loaded.
+_GPU_BACKENDS: dict[str, Callable[[Device], str | None]] = {
+    "mosaic": mosaic.device_obstacle,
+    "triton": triton.device_obstacle,
 }
 
 
@@ -40,10 +39,16 @@ class Choice:
 
 
 class Selected(NamedTuple):
-    """The backend for a call, and whether XLA should stand in if it is compiled for no GPU."""
+    """The backend for a call, and what to do if it is compiled for another kind of device.
+
+    Attributes:
+        fallback: whether XLA should stand in where there is no GPU.
+        saw_no_gpu: whether "auto" took XLA for lack of a GPU, so that lowering for one should warn.
+    """
 
     backend: Backend
     fallback: bool = False
+    saw_no_gpu: bool = False
 
 
 def register_backend(backend: Backend) -> None:
@@ -71,6 +76,23 @@ def backend_named(name: str) -> Backend:
     return _BACKENDS[name]()
 
 
+def is_for_gpus(name: str) -> bool:
+    return name in _GPU_BACKENDS
+
+
+def candidates(name: str, device: Device) -> list[str]:
+    """The backends that `name` stands for and that a call may be traced for, best first."""
+    if name == "auto":
+        return [name for name, obstacle in _GPU_BACKENDS.items() if not obstacle(device)]
+    return [] if _wrong_gpu(name, device) else [name]
+
+
+def check_device(name: str, device: Device) -> None:
+    """Raise unless the backend can run on the device. Tracing a call asks for less."""
+    if is_for_gpus(name) and (obstacle := _GPU_BACKENDS[name](device)):
+        raise ValueError(f"The {name} backend {obstacle}. Try the backend auto.")
+
+
 def layer_problem(x: Array, experts: Experts) -> Problem:
     count, hidden, inner = experts.w2.shape
     return Problem(x.dtype, x.dtype, count, (hidden, inner), experts.scheme, device_of(x))
@@ -79,32 +101,40 @@ def layer_problem(x: Array, experts: Experts) -> Problem:
 def select(name: str, problem: Problem, x: Array) -> Selected:
     device = device_of(x)
     choice = _choose(name, dataclasses.replace(problem, device=device))
-    if name == "auto" and choice.name == XLA.name and device.is_gpu:
+    if name != "auto":
+        return Selected(backend_named(name))
+    if choice.name != XLA.name:
+        # Under jit, arrays that live on the CPU look just like those on the default GPU.
+        return Selected(backend_named(choice.name), fallback=True)
+    if device.is_gpu:
         _warn_once(f"moe_jax is using its slow xla backend: {choice.reason}.")
-    # Under jit, arrays that live on the CPU look just like those on the default GPU.
-    return Selected(backend_named(choice.name), name == "auto" and choice.name != XLA.name)
+    return Selected(XLA, saw_no_gpu=not device.is_gpu)
 
 
 def _choose(name: str, problem: Problem) -> Choice:
     check_backend_name(name)
     if name != "auto":
-        if obstacle := _obstacle(backend_named(name), problem):
+        if obstacle := _wrong_gpu(name, problem.device) or _obstacle(backend_named(name), problem):
             raise ValueError(
                 f"The {name} backend cannot do this call: {obstacle}. Try backend='auto'."
             )
         return Choice(name, "it was asked for by name")
-    device = problem.device
-    if not device.is_hopper:
-        reason = f"mosaic needs a Hopper GPU, and the device is {device.kind}"
-    elif obstacle := _obstacle(_mosaic(), problem):
-        reason = f"mosaic cannot do this call, as {obstacle}"
-    else:
-        return Choice("mosaic", f"it is the fastest for {problem.dtype} on {device.kind}")
-    if not device.is_gpu:
-        return Choice(XLA.name, reason)
-    if obstacle := _obstacle(triton.load(), problem):
-        return Choice(XLA.name, f"{reason}; triton cannot serve, as {obstacle}")
-    return Choice("triton", reason)
+    reasons = []
+    for name, device_obstacle in _GPU_BACKENDS.items():
+        if obstacle := device_obstacle(problem.device):
+            reasons.append(f"{name} {obstacle}")
+        elif obstacle := _obstacle(backend_named(name), problem):
+            reasons.append(f"{name} cannot do this call, as {obstacle}")
+        else:
+            fastest = f"it is the fastest for {problem.dtype} on {problem.device.kind}"
+            return Choice(name, "; ".join(reasons) or fastest)
+    return Choice(XLA.name, "; ".join(reasons))
+
+
+def _wrong_gpu(name: str, device: Device) -> str | None:
+    """Where there is no GPU at all, a call can still be lowered for one."""
+    obstacle = is_for_gpus(name) and device.is_gpu and _GPU_BACKENDS[name](device)
+    return f"it {obstacle}" if obstacle else None
 
 
 def _obstacle(backend: Backend, problem: Problem) -> str | None:

@@ -18,7 +18,7 @@ from moe_jax.routing.inputs import Mask, checked_logits, without_padding
 from moe_jax.routing.record import Routing
 from moe_jax.routing.scores import Score, weigh
 from moe_jax.routing.selection import Selection, choose
-from moe_jax.runner.registry import backend_named
+from moe_jax.runner.registry import backend_named, candidates, is_for_gpus
 from moe_jax.runner.sharding import over_tokens, vary_alike, vary_over
 
 
@@ -56,14 +56,11 @@ class Call:
 
 def find_router(backend: str, logits: Array, selection: Selection) -> tuple[Router, bool] | None:
     """The backend's router if it takes the call, and whether it runs only on a GPU."""
-    device, name = device_of(logits), "mosaic" if backend == "auto" else backend
-    # Asked for by name where there is no GPU, the kernel can still be lowered for one.
-    if name == "mosaic" and not device.is_hopper and (backend == "auto" or device.is_gpu):
-        return None
-    router = backend_named(name).router
-    if router is None or not router.takes(logits.shape[-1], selection):
-        return None
-    return router, name == "mosaic"
+    for name in candidates(backend, device_of(logits)):
+        router = backend_named(name).router
+        if router is not None and router.takes(logits.shape[-1], selection):
+            return router, is_for_gpus(name)
+    return None
 
 
 def route_by_kernel(

@@ -1,21 +1,38 @@
 """`fused_moe`'s checks, and the choice of backend."""
 
 import dataclasses
+import functools
 import subprocess
 import sys
 import types
+import warnings
 
 import jax
 import numpy as np
 import pytest
 from jax.sharding import AbstractDevice, AbstractMesh, PartitionSpec
 
-from moe_jax import Activation, Backend, Routing, choose_backend, fused_moe, register_backend
+from moe_jax import (
+    Activation,
+    Backend,
+    Routing,
+    choose_backend,
+    fused_moe,
+    grouped_matmul,
+    register_backend,
+)
 from moe_jax.backends.triton.extra import trouble
 from moe_jax.compat import HAS_MOSAIC
 from moe_jax.device import device_of
 from tests import stand_in
-from tests.layers import assert_close, assert_conforms, random_layer, with_gradients
+from tests.layers import (
+    assert_close,
+    assert_conforms,
+    in_float32,
+    on_gpu,
+    random_layer,
+    with_gradients,
+)
 
 x, routing, experts = LAYER = random_layer(bias=True)
 SECOND_BEST = "xla" if trouble() else "triton"
@@ -146,11 +163,64 @@ def test_auto_says_what_it_takes_and_why(kind, layer, name, reason):
         ("NVIDIA RTX 2000 Ada Generation", 89),
         ("NVIDIA GeForce RTX 5090", 120),
         ("Quadro RTX 5000", None),
+        ("NVIDIA B300 SXM6 AC", 103),
+        ("NVIDIA GB300", 103),
+        ("NVIDIA GB10", 121),
+        ("NVIDIA A16", 86),
     ],
 )
-def test_a_workstation_card_is_not_taken_for_the_geforce_of_its_number(kind, capability):
+def test_a_card_is_known_by_its_name_and_not_by_its_number_alone(kind, capability):
     with on_device(kind):
         assert device_of(x).capability == capability
+
+
+@pytest.mark.parametrize("kind", ["NVIDIA A100-SXM4-80GB", "NVIDIA B200", "AMD Instinct MI300X"])
+def test_mosaic_by_name_refuses_another_gpu(kind):
+    layer = random_layer(dtype="bfloat16")
+    matmul = functools.partial(grouped_matmul, group_sizes=[19], backend="mosaic")
+    with on_device(kind):
+        with pytest.raises(ValueError, match=f"needs a Hopper GPU, and the device is {kind}"):
+            jax.eval_shape(functools.partial(fused_moe, backend="mosaic"), *layer)
+        with pytest.raises(ValueError, match="needs a Hopper GPU"):
+            jax.eval_shape(matmul, layer.x, layer.experts.w2[:1])
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x: fused_moe(x, routing, experts),
+        jax.grad(lambda x: jax.vmap(lambda x: fused_moe(x, routing, experts))(x[None]).sum()),
+        lambda x: grouped_matmul(x, experts.w2[:1], [19]),
+    ],
+    ids=["fused_moe", "its gradient", "grouped_matmul"],
+)
+def test_an_export_for_a_gpu_warns_if_it_holds_no_kernels(call):
+    with jax.default_device(jax.devices("cpu")[0]):
+        with warnings.catch_warnings(action="error"):
+            jax.export.export(jax.jit(call), platforms=["cpu"])(x)
+        with pytest.warns(UserWarning, match="slow xla backend.*compiled for a GPU"):
+            jax.export.export(jax.jit(call), platforms=["cuda"])(x)
+
+
+def test_a_symbolic_batch_is_refused_with_the_way_out():
+    shapes = jax.export.symbolic_args_specs((x, routing), "batch, _")
+    with pytest.raises(ValueError, match=r"symbolic shape.*once for each batch size"):
+        jax.export.export(jax.jit(functools.partial(fused_moe, experts=experts)))(*shapes)
+
+
+@pytest.mark.parametrize("backend", ["xla", on_gpu("mosaic")])
+@pytest.mark.parametrize(("x_gain", "w_gain"), [(1e4, 10), (1, 3e4)])
+def test_float16_does_not_overflow_before_the_weight_on_its_input(backend, x_gain, w_gain):
+    x, routing, experts = random_layer(dtype="float16", bias=True)
+    weights = routing.weights / np.float32(x_gain * w_gain)
+    weights[0] = 0
+    experts = dataclasses.replace(experts, w13=experts.w13 * np.float16(w_gain))
+    layer = x * np.float16(x_gain), Routing(routing.ids, weights), experts
+
+    got = fused_moe(*layer, weight_on_input=True, fuse=False, backend=backend)
+
+    expected = fused_moe(*in_float32(layer), weight_on_input=True, backend="reference")
+    assert_close(got, expected, 4e-3)
 
 
 def test_auto_warns_once_when_a_gpu_gets_plain_xla():

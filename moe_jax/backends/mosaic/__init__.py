@@ -1,16 +1,44 @@
-"""The backend for Hopper GPUs: Pallas kernels on Mosaic GPU, in bfloat16 and float16."""
+"""The backend for Hopper GPUs: Pallas kernels on Mosaic GPU, in bfloat16 and float16.
+
+docs/kernels.md has a map of this package, and its glossary.
+"""
+
+import functools
 
 import jax
 import jax.numpy as jnp
 
-from moe_jax.backends.base import Backend, Problem
-from moe_jax.backends.mosaic.router import MosaicRouter
-from moe_jax.backends.mosaic.steps import MosaicSteps, matmul, weight_gradient
-from moe_jax.backends.mosaic.tuner import MosaicTuner
+from moe_jax.backends.base import KERNEL_SCHEMES, Backend, Problem
 from moe_jax.compat import HAS_MOSAIC
-from moe_jax.quant.schemes import SCHEMES
+from moe_jax.device import Device
 
 MOST_EXPERTS = 4096  # The sort keeps two counters for each in shared memory.
+
+
+def device_obstacle(device: Device) -> str | None:
+    """Why the kernels cannot run on this device, or None."""
+    if device.is_gpu and device.capability == 90:
+        return None
+    return f"needs a Hopper GPU, and the device is {device.kind}"
+
+
+@functools.cache
+def load() -> Backend:
+    # Pallas is slow to import.
+    from moe_jax.backends.mosaic.router import MosaicRouter
+    from moe_jax.backends.mosaic.steps import MosaicSteps, matmul, weight_gradient
+    from moe_jax.backends.mosaic.tuner import MosaicTuner
+
+    return Backend(
+        "mosaic",
+        matmul,
+        weight_gradient=weight_gradient,
+        steps=MosaicSteps(),
+        tuner=MosaicTuner(),
+        router=MosaicRouter(),
+        schemes=KERNEL_SCHEMES,
+        obstacle=_obstacle,
+    )
 
 
 def _obstacle(problem: Problem) -> str | None:
@@ -25,15 +53,3 @@ def _obstacle(problem: Problem) -> str | None:
     if problem.num_experts > MOST_EXPERTS:
         return f"it takes at most {MOST_EXPERTS} experts, not {problem.num_experts}"
     return None
-
-
-MOSAIC = Backend(
-    "mosaic",
-    matmul,
-    weight_gradient=weight_gradient,
-    steps=MosaicSteps(),
-    tuner=MosaicTuner(),
-    router=MosaicRouter(),
-    schemes=tuple(SCHEMES),
-    obstacle=_obstacle,
-)

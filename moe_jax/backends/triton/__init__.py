@@ -5,19 +5,26 @@ from typing import Any, NoReturn
 
 import jax.numpy as jnp
 
-from moe_jax.backends.base import Backend, Problem
+from moe_jax.backends.base import KERNEL_SCHEMES, Backend, Problem
 from moe_jax.backends.triton.extra import trouble
-from moe_jax.quant.schemes import SCHEMES
+from moe_jax.device import Device
 
 MOST_EXPERTS = 4096  # Every program reads the bounds of all groups.
 _DTYPES = (jnp.bfloat16, jnp.float16, jnp.float32)
+
+
+def device_obstacle(device: Device) -> str | None:
+    """Why the kernels cannot run on this device, or None."""
+    if device.is_gpu and (device.capability or 0) >= 80:
+        return None
+    return f"needs an NVIDIA GPU from sm_80 (Ampere) on, not {device.kind}"
 
 
 @functools.cache
 def load() -> Backend:
     """The backend. Where its extra cannot be used, it refuses every call and says why."""
     if trouble():
-        return Backend("triton", _unusable, schemes=tuple(SCHEMES), obstacle=lambda _: trouble())
+        return Backend("triton", _unusable, schemes=KERNEL_SCHEMES, obstacle=lambda _: trouble())
     from moe_jax.backends.triton.steps import TritonSteps, TritonTuner, matmul, weight_gradient
 
     return Backend(
@@ -26,16 +33,14 @@ def load() -> Backend:
         weight_gradient=weight_gradient,
         steps=TritonSteps(),
         tuner=TritonTuner(),
-        schemes=tuple(SCHEMES),
+        schemes=KERNEL_SCHEMES,
         obstacle=_obstacle,
     )
 
 
 def _obstacle(problem: Problem) -> str | None:
     device = problem.device
-    if device.capability is None or device.capability < 80:
-        return f"it needs an NVIDIA GPU from sm_80 (Ampere) on, not {device.kind}"
-    if (problem.scheme or "").startswith("fp8") and device.capability < 89:
+    if (problem.scheme or "").startswith("fp8") and (device.capability or 0) < 89:
         return f"{problem.scheme} needs sm_89 or newer, and {device.kind} is sm_{device.capability}"
     for dtype in (problem.dtype, problem.out_dtype):
         if dtype not in _DTYPES:
