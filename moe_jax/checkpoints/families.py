@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
 from moe_jax.checkpoints.config import Config
+from moe_jax.checkpoints.limits import MAX_LAYERS
 from moe_jax.routing.scores import Score
 
 # What a layer is: MoE with a learned choice, MoE with a hash table, or anything else.
@@ -21,7 +22,7 @@ def _after_dense_layers(config: Config) -> list[LayerKind]:
 
 def _qwen_layers(config: Config) -> list[LayerKind]:
     config = config.with_defaults({"decoder_sparse_step": 1, "mlp_only_layers": []})
-    step, dense = config.count("decoder_sparse_step"), config.get("mlp_only_layers", list)
+    step, dense = config.count("decoder_sparse_step"), set(config.get_list("mlp_only_layers", int))
     return _moe_where(config, lambda n: (n + 1) % step == 0 and n not in dense)
 
 
@@ -42,7 +43,10 @@ def _deepseek_v4_layers(config: Config) -> list[LayerKind]:
         kinds = config.get("mlp_layer_types", list)
         return ["hash" if kind == "hash_moe" else "moe" for kind in kinds]
     hashed = config.count("num_hash_layers", least=0)
-    return ["hash" if n < hashed else "moe" for n in range(config.count("num_hidden_layers"))]
+    return [
+        "hash" if n < hashed else "moe"
+        for n in range(config.count("num_hidden_layers", most=MAX_LAYERS))
+    ]
 
 
 def _nemotron_layers(config: Config) -> list[LayerKind]:
@@ -54,7 +58,10 @@ def _nemotron_layers(config: Config) -> list[LayerKind]:
 
 
 def _moe_where(config: Config, is_moe: Callable[[int], bool]) -> list[LayerKind]:
-    return ["moe" if is_moe(n) else "dense" for n in range(config.count("num_hidden_layers"))]
+    return [
+        "moe" if is_moe(n) else "dense"
+        for n in range(config.count("num_hidden_layers", most=MAX_LAYERS))
+    ]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,20 +1,29 @@
 """A checkpoint's files, in a folder or on the Hugging Face Hub."""
 
+import contextlib
 import dataclasses
-import json
 import os
+from collections.abc import Iterator
 from pathlib import Path, PureWindowsPath
-from typing import Any, Protocol
+from typing import Protocol
 
 import huggingface_hub
 from huggingface_hub import errors as hub_errors
+
+from moe_jax.checkpoints.headers import Header, read_header
+from moe_jax.files import user_path
 
 CONFIG = "config.json"
 
 
 class Files(Protocol):
+    """Both methods raise FileNotFoundError only if the file is known not to exist."""
+
     def path(self, name: str) -> Path:
-        """Where the file lies, fetched if need be. Raises FileNotFoundError if there is none."""
+        """Where the file lies, fetched if need be."""
+
+    def header(self, name: str) -> Header:
+        """A safetensors file's header. The rest of the file is not fetched."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,6 +35,9 @@ class Folder:
             raise FileNotFoundError(f"{self.root} has no file {name}.")
         return self.root / name
 
+    def header(self, name: str) -> Header:
+        return read_header(self.path(name))
+
 
 @dataclasses.dataclass(frozen=True)
 class HubModel:
@@ -33,16 +45,53 @@ class HubModel:
     revision: str | None = None
 
     def path(self, name: str) -> Path:
-        try:
+        with self._fetching(name):
             return Path(huggingface_hub.hf_hub_download(self.repo_id, name, revision=self.revision))
+
+    def header(self, name: str) -> Header:
+        cached = huggingface_hub.try_to_load_from_cache(self.repo_id, name, revision=self.revision)
+        if isinstance(cached, str):
+            return read_header(Path(cached))
+        with self._fetching(name):
+            found = huggingface_hub.parse_safetensors_file_metadata(
+                self.repo_id, name, revision=self.revision
+            )
+        return {tensor: vars(info) for tensor, info in found.tensors.items()}
+
+    @contextlib.contextmanager
+    def _fetching(self, name: str) -> Iterator[None]:
+        """Tells what the Hub does not have from what it could not be asked for."""
+        what = f"{name} of {self.repo_id} at revision {self.revision or 'main'!r}"
+        try:
+            yield
+        except hub_errors.LocalEntryNotFoundError as error:
+            raise _unreachable(what, error.__cause__ or error) from error
         except hub_errors.EntryNotFoundError as error:
-            raise FileNotFoundError(f"Could not get {name} of {self.repo_id}: {error}") from error
+            raise FileNotFoundError(f"The Hub has no {what}.") from error
+        except hub_errors.RevisionNotFoundError as error:
+            message = f"The Hub's {self.repo_id} has no revision {self.revision!r}."
+            raise FileNotFoundError(message) from error
+        except hub_errors.GatedRepoError as error:
+            raise PermissionError(f"The Hub withholds {what}. {error}") from error
+        except hub_errors.RepositoryNotFoundError as error:
+            raise FileNotFoundError(str(error)) from error
+        except (hub_errors.HTTPError, hub_errors.OfflineModeIsEnabled) as error:
+            raise _unreachable(what, error) from error
+        except hub_errors.SafetensorsParsingError as error:
+            raise ValueError(str(error)) from error
+
+
+def _unreachable(what: str, cause: BaseException) -> ConnectionError:
+    return ConnectionError(
+        f"{what} is not in the cache, and could not be fetched from the Hub. "
+        f"{type(cause).__name__}: {cause}"
+    )
 
 
 def open_files(folder_or_hub_id: str | os.PathLike[str], revision: str | None = None) -> Files:
     """A folder if one of that name exists, and otherwise the Hub's model of that name."""
     name = os.fspath(folder_or_hub_id)
-    path = Path(os.path.expanduser(name))  # noqa: PTH111  Path's own raises on an unknown user.
+    path = user_path(name)
     if path.is_dir():
         if revision is not None:
             raise ValueError(f"revision={revision!r} is for a Hub id, but {name} is a folder.")
@@ -57,11 +106,13 @@ def open_files(folder_or_hub_id: str | os.PathLike[str], revision: str | None = 
         raise FileNotFoundError(
             f"There is no folder {name}, nor is that a Hub id of the form 'owner/model'."
         ) from None
-    except hub_errors.RevisionNotFoundError as error:
-        raise FileNotFoundError(f"The Hub's {name} has no revision {revision!r}.") from error
+    except (ConnectionError, PermissionError) as error:
+        raise type(error)(f"There is no folder {name}. {error}") from error
     except OSError as error:
+        if error.errno:  # The disk's fault, and not the Hub's answer.
+            raise
         raise FileNotFoundError(
-            f"There is no folder {name}, and the Hub gave no model of that name. {error}"
+            f"There is no folder {name}, and the Hub gave no such model. {error}"
         ) from error
     # The cache names a snapshot after its commit. Pinning it keeps all files of one version.
     return HubModel(name, revision=config.parent.name)
@@ -74,13 +125,3 @@ def stays_inside(name: str) -> bool:
     """
     path = PureWindowsPath(name)
     return bool(path.parts) and not path.anchor and ".." not in path.parts
-
-
-def read_json_object(path: Path) -> dict[str, Any]:
-    try:
-        content = json.loads(path.read_bytes())
-    except ValueError as error:
-        raise ValueError(f"{path} is not valid JSON: {error}.") from error
-    if not isinstance(content, dict):
-        raise ValueError(f"{path} holds a {type(content).__name__}; it must be a JSON object.")
-    return content

@@ -1,6 +1,8 @@
 """One entry of `MoE`'s state, from a checkpoint's float tensors."""
 
+import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 from moe_jax.checkpoints.families import Family
 from moe_jax.checkpoints.names import is_per_expert
@@ -8,6 +10,23 @@ from moe_jax.checkpoints.tensors import FLOATS, Tensors
 
 # Entries with a gate half and an up half, and the axis on which `MoE` keeps the two.
 _HALVES_AXIS = {"w13": 1, "b13": 1, "shared_w13": 0}
+
+# Rounding one of these would send some tokens to other experts.
+_DECIDE_ROUTING = ("router", "router_bias")
+
+
+def held_dtype(entry: str, stored: np.dtype, wanted: DTypeLike | None) -> np.dtype:
+    """The dtype in which the layer holds an entry, if the caller wants its parameters in one."""
+    if entry == "selection_bias":
+        return np.dtype(np.float32)
+    if wanted is None or (entry in _DECIDE_ROUTING and not _holds_all(wanted, stored)):
+        return stored
+    return np.dtype(wanted)
+
+
+def _holds_all(dtype: DTypeLike, of: DTypeLike) -> bool:
+    wide, narrow = jnp.finfo(dtype), jnp.finfo(of)
+    return wide.nexp >= narrow.nexp and wide.nmant >= narrow.nmant
 
 
 def read_floats(

@@ -13,7 +13,7 @@ from moe_jax.checkpoints.config import read_config
 from moe_jax.checkpoints.encodings import Encoding, quantization_settings
 from moe_jax.checkpoints.families import family_of
 from moe_jax.checkpoints.files import CONFIG, open_files
-from moe_jax.checkpoints.floats import read_floats
+from moe_jax.checkpoints.floats import held_dtype, read_floats
 from moe_jax.checkpoints.names import (
     block_prefix,
     expand,
@@ -78,8 +78,7 @@ def read_layer(
             if entry not in _GATES:
                 return quantized
             array = np.asarray(quantized.to_dense())
-        wanted = np.float32 if entry == "selection_bias" else dtype
-        return array if wanted is None else _cast(array, wanted, found[0])
+        return _cast(array, held_dtype(entry, array.dtype, dtype), found[0])
 
     elsewhere = set(range(spec.num_experts))
 

@@ -9,6 +9,7 @@ from typing import Any
 from moe_jax.activation import Activation
 from moe_jax.checkpoints.config import Config
 from moe_jax.checkpoints.families import Family, LayerKind
+from moe_jax.checkpoints.limits import MAX_EXPERTS
 from moe_jax.routing.scores import Score, check_score
 from moe_jax.routing.selection import Selection
 
@@ -20,6 +21,8 @@ _ACTIVATIONS = {
     "gelu_pytorch_tanh": "gelu_tanh",
     "relu2": "relu2",
 }
+_EXPERT_COUNT = ("num_local_experts", "num_experts", "n_routed_experts")
+_NULL_MEANS = {"n_shared_experts": 0, "mlp_only_layers": []}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,14 +50,14 @@ class LayerSpec:
 
 def layer_spec(config: Config, family: Family, layer: int) -> LayerSpec:
     _refuse_unsupported(config)
-    config = config.with_defaults(family.settings)
+    config = config.with_defaults(family.settings).with_nulls_as(_NULL_MEANS)
     hashed = _layer_kind(config, family, layer) == "hash"
     num_groups, top_groups = _groups(config, family)
     shared_factors = [config.count(key, least=0) for key in family.shared_keys]
     spec = LayerSpec(
         hidden_size=config.count("hidden_size"),
         intermediate_size=config.count(family.size_key),
-        num_experts=config.count("num_local_experts", "num_experts", "n_routed_experts"),
+        num_experts=config.count(*_EXPERT_COUNT, most=MAX_EXPERTS),
         top_k=config.count("num_experts_per_tok"),
         activation=_activation(config, family),
         score=_setting(config, family, "scoring_func", family.score),

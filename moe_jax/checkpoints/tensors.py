@@ -1,15 +1,16 @@
 """Tensors by name, from one safetensors file or from shards that are opened only when needed."""
 
-import json
+import reprlib
 from collections.abc import Collection
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import ml_dtypes
 import numpy as np
-import safetensors
 
-from moe_jax.checkpoints.files import Files, read_json_object, stays_inside
+from moe_jax.checkpoints.files import Files, stays_inside
+from moe_jax.checkpoints.headers import Header, map_data, read_header
+from moe_jax.checkpoints.limits import MAX_INDEX_BYTES, MAX_SHARDS
+from moe_jax.files import read_json_object
 
 _SINGLE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
@@ -23,97 +24,99 @@ _NUMPY_DTYPES: dict[str, Any] = {
 }
 
 
-class _Shard(NamedTuple):
-    headers: dict[str, dict[str, Any]]
-    data: np.ndarray
-
-
 class Tensors:
-    """The tensors of a checkpoint, and a record of which have been read."""
+    """The tensors of a checkpoint, and a record of which have been checked or read.
 
-    def __init__(self, files: Files) -> None:
-        self._files = files
-        self._open: dict[str, _Shard] = {}
+    With `headers_only`, no shard is fetched from the Hub for the sake of its header.
+    """
+
+    def __init__(self, files: Files, *, headers_only: bool = False) -> None:
+        self._files, self._headers_only = files, headers_only
+        self._headers: dict[str, Header] = {}
+        self._data: dict[str, np.ndarray] = {}
         self._seen: set[str] = set()
         try:
-            self._shard_of = dict.fromkeys(self._shard(_SINGLE).headers, _SINGLE)
-        except FileNotFoundError:
-            self._shard_of = _read_index(files)
+            self._shard_of = dict.fromkeys(self._header_of(_SINGLE), _SINGLE)
+        except (FileNotFoundError, ConnectionError) as no_single:
+            # Out of the Hub's reach, the cache may still hold the index and its shards.
+            try:
+                self._shard_of = _read_index(files)
+            except FileNotFoundError as error:
+                if isinstance(no_single, ConnectionError):
+                    raise no_single from no_single.__cause__
+                raise FileNotFoundError(
+                    f"The checkpoint needs {_SINGLE} or {_INDEX}; no other format is read. {error}"
+                ) from error
 
     @property
     def names(self) -> Collection[str]:
         return self._shard_of.keys()
 
-    def unread(self, prefix: str) -> list[str]:
+    def unread(self, prefix: str | tuple[str, ...]) -> list[str]:
         return [name for name in self.names if name.startswith(prefix) and name not in self._seen]
 
     def shape(self, name: str) -> tuple[int, ...]:
-        return tuple(self._header(name)["shape"])
+        return tuple(self._info(name)["shape"])
 
     def dtype(self, name: str) -> str:
         """As safetensors spells it."""
-        return self._header(name)["dtype"]
+        return self._info(name)["dtype"]
 
-    def read(
-        self, name: str, shape: tuple[int, ...], dtypes: tuple[str, ...] = FLOATS
-    ) -> np.ndarray:
-        """A copy of the tensor, which must have this shape and one of these dtypes."""
-        return self.view(name, shape, dtypes).copy()
+    def nbytes(self, name: str) -> int:
+        start, end = self._info(name)["data_offsets"]
+        return end - start
 
-    def view(self, name: str, shape: tuple[int, ...], dtypes: tuple[str, ...]) -> np.ndarray:
-        """As `read`, but mapped from the file. Writers differ on axes of length one."""
+    def check(self, name: str, shape: tuple[int, ...], dtypes: tuple[str, ...]) -> None:
+        """Raise unless it has this shape and one of these dtypes. Writers differ on axes of 1."""
         if self.dtype(name) not in dtypes:
             raise ValueError(
                 f"{name} is stored as {self.dtype(name)}, but config.json needs "
                 f"{' or '.join(dtypes)}."
             )
         if [n for n in self.shape(name) if n != 1] != [n for n in shape if n != 1]:
-            raise ValueError(f"{name} has shape {self.shape(name)}, but config.json needs {shape}.")
+            stored = reprlib.repr(self.shape(name))
+            raise ValueError(f"{name} has shape {stored}, but config.json needs {shape}.")
         self._seen.add(name)
-        start, end = self._header(name)["data_offsets"]
-        octets = self._shard(self._shard_of[name]).data[start:end]
-        return octets.view(_NUMPY_DTYPES[self.dtype(name)]).reshape(shape)
 
-    def _header(self, name: str) -> dict[str, Any]:
-        headers = self._shard(self._shard_of[name]).headers
-        if name not in headers:
+    def read(
+        self, name: str, shape: tuple[int, ...], dtypes: tuple[str, ...] = FLOATS
+    ) -> np.ndarray:
+        """A copy of the tensor, once it has passed `check`."""
+        return self.view(name, shape, dtypes).copy()
+
+    def view(self, name: str, shape: tuple[int, ...], dtypes: tuple[str, ...]) -> np.ndarray:
+        """As `read`, but mapped from the file."""
+        self.check(name, shape, dtypes)
+        shard, (start, end) = self._shard_of[name], self._info(name)["data_offsets"]
+        if shard not in self._data:
+            self._data[shard] = map_data(self._files.path(shard))
+        return self._data[shard][start:end].view(_NUMPY_DTYPES[self.dtype(name)]).reshape(shape)
+
+    def _info(self, name: str) -> dict[str, Any]:
+        header = self._header_of(self._shard_of[name])
+        if name not in header:
             raise ValueError(
                 f"{_INDEX} places {name} in {self._shard_of[name]}, which does not hold it."
             )
-        return headers[name]
+        return header[name]
 
-    def _shard(self, file_name: str) -> _Shard:
-        if file_name not in self._open:
-            self._open[file_name] = _open_shard(self._files.path(file_name))
-        return self._open[file_name]
-
-
-def _open_shard(path: Path) -> _Shard:
-    """Safetensors checks the file, but cannot hand fp8 to NumPy, so the bytes are mapped here."""
-    try:
-        names = safetensors.safe_open(path, framework="numpy").keys()
-    except safetensors.SafetensorError as error:
-        raise ValueError(
-            f"{path} ({path.stat().st_size} bytes) is cut off or is not a safetensors file "
-            f"({error}). Download it again."
-        ) from error
-    octets = np.asarray(np.memmap(path, np.uint8, mode="r"))
-    header_end = 8 + int.from_bytes(octets[:8].tobytes(), "little")
-    headers = json.loads(octets[8:header_end].tobytes())
-    return _Shard({name: headers[name] for name in names}, octets[header_end:])
+    def _header_of(self, shard: str) -> Header:
+        if shard not in self._headers:
+            files = self._files
+            header = files.header(shard) if self._headers_only else read_header(files.path(shard))
+            self._headers[shard] = header
+        return self._headers[shard]
 
 
 def _read_index(files: Files) -> dict[str, str]:
-    try:
-        path = files.path(_INDEX)
-    except FileNotFoundError as error:
-        raise FileNotFoundError(
-            f"The checkpoint needs {_SINGLE} or {_INDEX}; no other format is read. {error}"
-        ) from error
-    shard_of = read_json_object(path).get("weight_map")
+    path = files.path(_INDEX)
+    shard_of = read_json_object(path, MAX_INDEX_BYTES).get("weight_map")
     if not isinstance(shard_of, dict) or not all(isinstance(v, str) for v in shard_of.values()):
         raise ValueError(f"{path} needs a 'weight_map' from tensor names to file names.")
-    for shard in set(shard_of.values()):
+    shards = set(shard_of.values())
+    if len(shards) > MAX_SHARDS:
+        raise ValueError(f"{path} names {len(shards)} shards; the limit is {MAX_SHARDS}.")
+    for shard in shards:
         if not stays_inside(shard):
-            raise ValueError(f"{path} names {shard!r}; a shard must lie in the same folder.")
+            raise ValueError(f"{path} names {shard[:200]!r}; a shard must lie in the same folder.")
     return shard_of

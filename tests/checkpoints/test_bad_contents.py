@@ -62,8 +62,8 @@ def test_a_hash_table_that_names_no_expert(tmp_path):
 
 def test_weights_that_overflow_float16(tmp_path):
     checkpoint = Checkpoint.named("deepseek_v3")
-    checkpoint.tensors[BLOCK + "gate.weight"] = np.full((12, 16), 1e5, np.float32)
-    with pytest.raises(ValueError, match=r"gate\.weight .* too large for float16"):
+    checkpoint.tensors[BLOCK + "shared_experts.down_proj.weight"] = np.full((16, 4), 1e5)
+    with pytest.raises(ValueError, match=r"down_proj\.weight .* too large for float16"):
         checkpoint.load(tmp_path, dtype=jnp.float16)
 
 
@@ -82,6 +82,12 @@ def test_weights_that_overflow_float16(tmp_path):
         ("llama4", {"quantization_config": {"quant_method": "quark"}}, "quantised with quark"),
         ("olmoe", {"norm_topk_prob": "false"}, "norm_topk_prob='false'"),
         ("deepseek_v2", {"topk_method": "noaux_tc"}, "topk_method='noaux_tc'"),
+        ("deepseek_v3", {"routed_scaling_factor": None}, "'routed_scaling_factor' .it is null"),
+        ("deepseek_v3", {"routed_scaling_factor": 10**400}, "routed_scaling_factor=1.* finite"),
+        ("deepseek_v3", {"routed_scaling_factor": 1e39}, "routed_scaling_factor=1e.39.* finite"),
+        ("deepseek_v3", {"first_k_dense_replace": None}, "'first_k_dense_replace' .it is null"),
+        ("deepseek_v4", {"swiglu_limit": None}, "'swiglu_limit' .it is null"),
+        ("qwen3_moe", {"mlp_only_layers": ["1"]}, "mlp_only_layers=.*whole number"),
         ("deepseek_v3", {"n_group": 5}, "num_groups=5"),
         ("nemotron_h", {"moe_latent_size": 8}, "moe_latent_size"),
     ],

@@ -98,7 +98,7 @@ def test_twelve_experts_load_alike_however_they_are_packed(stacked, joined, tmp_
         np.testing.assert_array_equal(layer.experts.w2, down)
 
 
-@pytest.mark.parametrize("dtype", [None, jnp.float32, jnp.float16])
+@pytest.mark.parametrize("dtype", [None, jnp.float32])
 def test_dtype_sets_the_parameters_but_not_the_selection_bias(dtype):
     layer = MoE.from_pretrained(FIXTURES / "deepseek_v3", layer=3, dtype=dtype, backend="xla")
 
@@ -117,3 +117,48 @@ def test_a_float32_selection_bias_keeps_every_bit(tmp_path):
     checkpoint.tensors["model.layers.3.mlp.gate.e_score_correction_bias"] = bias
     layer = checkpoint.load(tmp_path, dtype=jnp.bfloat16)
     np.testing.assert_array_equal(state_of(layer)["selection_bias"], bias)
+
+
+@pytest.mark.parametrize(
+    ("stored", "wanted"),
+    [(jnp.float32, jnp.bfloat16), (jnp.bfloat16, jnp.float16), (jnp.float16, jnp.bfloat16)],
+)
+def test_no_cast_rounds_the_router_or_its_bias(stored, wanted, tmp_path):
+    checkpoint, rng = Checkpoint.named("gpt_oss"), np.random.default_rng(0)
+    router, bias = (
+        (rng.normal(size=shape) * np.logspace(-9, 0, shape[-1])).astype(stored)
+        for shape in [(12, 8), (12,)]
+    )
+    checkpoint.tensors["model.layers.1.mlp.router.weight"] = router
+    checkpoint.tensors["model.layers.1.mlp.router.bias"] = bias
+
+    state = state_of(checkpoint.load(tmp_path, dtype=wanted))
+
+    np.testing.assert_array_equal(state["router"], router, strict=True)
+    np.testing.assert_array_equal(state["router_bias"], bias, strict=True)
+    assert state["w13"].dtype == state["b2"].dtype == wanted
+
+
+@pytest.mark.parametrize("name", ["glm4_moe", "qwen4_moe"])
+def test_a_switch_set_to_null_is_off(name, tmp_path):
+    """These were recorded with the switch off, though it is on by default."""
+    checkpoint = Checkpoint.named(name)
+    checkpoint.config.get("text_config", checkpoint.config)["norm_topk_prob"] = None
+    assert_same_layer(checkpoint.load(tmp_path), name)
+
+
+@pytest.mark.parametrize(
+    ("name", "key"),
+    [("deepseek_v2_grouped", "n_shared_experts"), ("qwen3_next", "mlp_only_layers")],
+)
+def test_null_for_none_at_all(name, key, tmp_path):
+    checkpoint = Checkpoint.named(name)
+    checkpoint.config[key] = None
+    assert_same_layer(checkpoint.load(tmp_path), name)
+
+
+def test_the_settings_around_a_text_config_are_not_its_own(tmp_path):
+    checkpoint = Checkpoint.named("qwen3_5_moe")
+    del checkpoint.config["text_config"]["hidden_act"]
+    checkpoint.config["hidden_act"] = "gelu"
+    assert_same_layer(checkpoint.load(tmp_path), "qwen3_5_moe")
