@@ -7,12 +7,13 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from moe_jax.routing.record import checked_ids
+from moe_jax.exporting import check_static_shape, register_record
+from moe_jax.routing.record import checked_ids, narrow_ids
 
 MAX_ROWS = 2**31 - 2**16  # Rows are numbered in int32, with room to round up to a tile.
 
 
-@jax.tree_util.register_dataclass
+@register_record
 @dataclasses.dataclass(frozen=True)
 class Plan:
     """An order of P rows in which each block of `block_size` rows belongs to one expert.
@@ -40,7 +41,8 @@ def make_plan(ids: Int[Array, "... k"], num_experts: int, block_size: int = 1) -
     An id outside [0, num_experts) is skipped and gets no row. With `block_size=1` there is
     no padding between groups, and `counts` are the group sizes for `grouped_matmul`.
     """
-    ids = jnp.asarray(ids)
+    ids = narrow_ids(ids)
+    check_static_shape("ids", ids.shape)
     if not jnp.issubdtype(ids.dtype, jnp.integer) or ids.ndim == 0:
         raise TypeError(f"ids is {ids.dtype}{list(ids.shape)}; it must be integers [..., k].")
     if num_experts < 1 or block_size < 1:
@@ -113,9 +115,9 @@ def collect(
     combine: bool,
 ) -> Float[Array, "... H"]:
     """`unpermute`, given only the row of each slot."""
-    answers = take_rows(rows, slot_rows).astype(jnp.promote_types(rows.dtype, jnp.float32))
+    answers = take_rows(rows, slot_rows).astype(sum_dtype(rows.dtype))
     if weights is not None:  # By selection, since a skipped slot's weight may be NaN.
-        answers *= jnp.where(slot_rows < len(rows), weights, 0)[..., None]
+        answers *= jnp.where(slot_rows < len(rows), weights, 0).astype(answers.dtype)[..., None]
     return (answers.sum(-2) if combine else answers).astype(rows.dtype)
 
 
@@ -126,6 +128,11 @@ def take_rows(array: Array, index: Int[Array, "*picks"]) -> Array:
     return array.at[index].get(
         mode="fill", fill_value=0, unique_indices=True, wrap_negative_indices=False
     )
+
+
+def sum_dtype(dtype: jnp.dtype) -> jnp.dtype:
+    """The dtype in which such floats are added: float32, unless they are wider."""
+    return dtype if dtype.itemsize > 4 else jnp.dtype(jnp.float32)
 
 
 def most_blocks(rows: int, groups: int, block_size: int) -> int:

@@ -14,8 +14,8 @@ from jax.sharding import Mesh, PartitionSpec
 from jaxtyping import Array, Bool, Int, Shaped
 
 from moe_jax.parallel.layout import experts_per_rank
-from moe_jax.parallel.standard import sum_over
 from moe_jax.parallel.weights import find_tensor_axis
+from moe_jax.plan import sum_dtype
 from moe_jax.routing.placement import Placement
 from moe_jax.runner.sharding import reshard
 
@@ -69,11 +69,14 @@ def sum_copies(grads: Tree, placement: Placement, *, mesh: Mesh, axis: str = "ex
     numbers = jnp.where(is_shared, jnp.cumsum(is_shared) - 1, -1)[placement.physical_to_logical]
 
     def pool(shard: Shaped[Array, "L ..."], numbers: Int[Array, " L"]) -> Array:
-        def own_sum(number: Array) -> Array:
-            return _select(numbers == number, shard, 0).sum(0)
+        def add(place: Array, sums: Array) -> Array:  # In turn, since atomic additions vary.
+            number = jnp.maximum(numbers[place], 0)
+            term = jnp.where(numbers[place] >= 0, shard[place], 0).astype(sums.dtype)
+            return jax.lax.dynamic_update_index_in_dim(sums, sums[number] + term, number, 0)
 
-        totals = sum_over(jax.vmap(own_sum)(jnp.arange(shared)), axis)
-        return _select(numbers >= 0, totals[numbers], shard)
+        zeros = jnp.zeros_like(shard, sum_dtype(shard.dtype), (shared, *shard.shape[1:]))
+        totals = jax.lax.psum(jax.lax.fori_loop(0, len(shard), add, zeros), axis)
+        return _select(numbers >= 0, totals[numbers].astype(shard.dtype), shard)
 
     return _on_ranks(pool, grads, numbers, mesh, axis)
 

@@ -12,6 +12,7 @@ from jaxtyping import Array, Float, Int
 from moe_jax.activation import Activation, as_activation
 from moe_jax.backends.base import Options
 from moe_jax.experts import Experts, check_fit, in_parts
+from moe_jax.exporting import check_static_shape, register_record
 from moe_jax.parallel.dispatcher import Dispatcher
 from moe_jax.parallel.layout import check_positive
 from moe_jax.parallel.low_latency import LowLatency
@@ -34,7 +35,7 @@ _BY_NAME: dict[str, Dispatcher] = {
 }
 
 
-@jax.tree_util.register_dataclass
+@register_record
 @dataclasses.dataclass(frozen=True)
 class ParallelAux:
     """What a call saw, over the whole mesh.
@@ -88,6 +89,7 @@ def expert_parallel(
     """
     options = Options(as_activation(activation), weight_on_input, combine)
     x, routing = jnp.asarray(x), as_routing(routing)
+    check_static_shape("x", x.shape)
     check_fit(x, experts, gated=options.activation.gated)
     check_positive("chunks", chunks)
     check_backend_name(backend)

@@ -7,11 +7,12 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
-from moe_jax.routing.queues import queue_lengths
-from moe_jax.routing.record import checked_ids
+from moe_jax.exporting import register_record
+from moe_jax.routing.balance import count_slots
+from moe_jax.routing.record import checked_ids, narrow_ids
 
 
-@jax.tree_util.register_dataclass
+@register_record
 @dataclasses.dataclass(frozen=True)
 class DispatchLayout:
     """Where one rank's T tokens go, among R ranks on N nodes.
@@ -36,12 +37,15 @@ def get_dispatch_layout(
 
     Rank r owns the L = E / R experts from r·L on, and a node holds consecutive ranks.
     """
-    ids = jnp.asarray(ids)
+    ids = narrow_ids(ids)
     if ids.ndim != 2 or not jnp.issubdtype(ids.dtype, jnp.integer):
         raise TypeError(f"ids is {ids.dtype}{list(ids.shape)}; it must be integers [T, k].")
     local_experts = experts_per_rank(num_experts, num_ranks)
     ids = checked_ids(ids, num_experts)
-    in_rank = queue_lengths(ids // local_experts, num_ranks) > 0
+    owners, ranks = ids // local_experts, jnp.arange(num_ranks, dtype=jnp.int32)[None]
+    in_rank = jnp.zeros_like(owners.sum(1, keepdims=True) == ranks)
+    for choice in range(ids.shape[1]):  # One by one, so that no compiler stores [T, k, R].
+        in_rank |= owners[:, choice, None] == ranks
 
     per_node = None
     if ranks_per_node is not None and ranks_per_node != num_ranks:
@@ -50,7 +54,7 @@ def get_dispatch_layout(
             raise ValueError(f"{num_ranks} ranks do not fill nodes of {ranks_per_node=}.")
         by_node = in_rank.reshape(len(ids), num_ranks // ranks_per_node, ranks_per_node)
         per_node = by_node.any(-1).sum(0, dtype=jnp.int32)
-    per_expert = queue_lengths(ids.ravel(), num_experts)
+    per_expert = count_slots(ids, num_experts)
     return DispatchLayout(in_rank.sum(0, dtype=jnp.int32), per_node, per_expert, in_rank)
 
 

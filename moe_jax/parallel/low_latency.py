@@ -12,7 +12,7 @@ from moe_jax.parallel.layout import check_positive
 from moe_jax.parallel.prefill import input_weights, one_slot_each
 from moe_jax.parallel.records import CombineInput, DispatchOutput, Handle
 from moe_jax.parallel.transport import Inbox, plan_route, send_back
-from moe_jax.plan import collect
+from moe_jax.plan import collect, sum_dtype
 from moe_jax.routing.queues import earlier_equals, place_in_queue, starts_of, sum_last
 from moe_jax.routing.record import Routing
 
@@ -81,7 +81,8 @@ class LowLatency(MovingDispatcher[LowLatencyOutput]):
         local, room = handle.local_experts, self._room(len(ids))
 
         def starts(sizes: Int[Array, "R L"]) -> Int[Array, "R L"]:
-            return handle.ranks * room * jnp.arange(local, dtype=jnp.int32) + starts_of(sizes.T).T
+            firsts = handle.ranks * room * jnp.arange(local, dtype=jnp.int32)
+            return firsts[None] + starts_of(sizes.T).T
 
         inbox, capacity = Inbox(count * room, local, starts), min(handle.capacity, local * room)
         route = plan_route(runs, inbox, capacity, handle.axis, self.transport)
@@ -110,7 +111,7 @@ class LowLatency(MovingDispatcher[LowLatencyOutput]):
             pooled = sum_last(jnp.where(twins, weights[:, None], 0))
             return collect(returned, route.slot_rows, pooled, combine=True)
         own = collect(returned, route.slot_rows, None, combine=False)  # [T, k, H]
-        shared = jnp.where(twins[..., None], own[:, None], 0).sum(2)
+        shared = jnp.where(twins[..., None], own[:, None], 0).sum(2).astype(sum_dtype(own.dtype))
         return (shared * jnp.where(twins.any(-1), weights, 0)[..., None]).astype(own.dtype)
 
     def _room(self, tokens: int) -> int:

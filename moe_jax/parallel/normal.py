@@ -75,7 +75,8 @@ class Normal(MovingDispatcher[NormalOutput]):
     def _dispatch(self, x: Float[Array, "T H"], handle: Handle) -> NormalOutput:
         route = route_of(handle)
         ids, weights = (send_tokens(a, route) for a in (handle.routing.ids, handle.routing.weights))
-        used = jnp.arange(route.inbox_rows // handle.ranks) < route.received.sizes  # [R, n]
+        places = jnp.arange(route.inbox_rows // handle.ranks, dtype=jnp.int32)
+        used = places[None] < route.received.sizes  # [R, n]
         routing = handle.localize(Routing(jnp.where(used.reshape(-1, 1), ids, -1), weights))
         counts = queue_lengths(routing.ids.ravel(), handle.local_experts)
         aligned = counts + -counts % self.expert_alignment

@@ -2,7 +2,7 @@
 
 import abc
 import dataclasses
-from typing import TYPE_CHECKING, ClassVar, Literal
+from typing import ClassVar, Literal, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -13,10 +13,14 @@ from moe_jax.parallel.layout import count_ranks
 from moe_jax.parallel.transport import Route
 from moe_jax.routing.record import Routing
 
-if TYPE_CHECKING:
-    from moe_jax.parallel.dispatcher import Dispatcher
-
 Format = Literal["standard", "normal", "prefill", "low_latency"]
+
+
+class Sender(Protocol):
+    """What a handle needs of the `Dispatcher` that made it."""
+
+    @property
+    def capacity(self) -> int | None: ...
 
 
 @jax.tree_util.register_dataclass
@@ -33,7 +37,7 @@ class Handle:
     routing: Routing
     dropped: Int[Array, ""]
     route: Route | None
-    dispatcher: "Dispatcher" = dataclasses.field(metadata={"static": True})
+    dispatcher: Sender = dataclasses.field(metadata={"static": True})
     axis: str = dataclasses.field(metadata={"static": True})
     num_experts: int = dataclasses.field(metadata={"static": True})
     weight_on_input: bool = dataclasses.field(metadata={"static": True})

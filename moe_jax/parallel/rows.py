@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, Shaped
 
 from moe_jax.compat import varying_axes
+from moe_jax.plan import sum_dtype
 from moe_jax.runner.sharding import vary_alike, vary_over
 
 
@@ -63,7 +64,7 @@ def _copy_rows(x: Array, slot_rows: Array, size: int) -> Array:
 @functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
 def _sum_rows(rows: Array, slot_rows: Array, size: int) -> Array:
     # Choice by choice, so that no compiler stores a [T, k, H] array.
-    wide, used = jnp.promote_types(rows.dtype, jnp.float32), slot_rows < size
+    wide, used = sum_dtype(rows.dtype), slot_rows < size
     terms = (
         jnp.where(used[:, j, None], jnp.take(rows, slot_rows[:, j], 0, mode="clip"), 0).astype(wide)
         for j in range(slot_rows.shape[1])

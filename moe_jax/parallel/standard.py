@@ -3,11 +3,11 @@
 import dataclasses
 
 import jax
-import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from moe_jax.parallel.dispatcher import Dispatcher
 from moe_jax.parallel.records import CombineInput, DispatchOutput, Handle
+from moe_jax.plan import sum_dtype
 from moe_jax.routing.record import Routing
 
 
@@ -51,5 +51,4 @@ class Standard(Dispatcher[StandardOutput]):
 
 def sum_over(parts: Float[Array, "*shape"], axis: str) -> Float[Array, "*shape"]:
     """`psum` in at least float32, or 16-bit parts would be rounded once for each rank."""
-    wide = jnp.promote_types(parts.dtype, jnp.float32)
-    return jax.lax.psum(parts.astype(wide), axis).astype(parts.dtype)
+    return jax.lax.psum(parts.astype(sum_dtype(parts.dtype)), axis).astype(parts.dtype)

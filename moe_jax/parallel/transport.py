@@ -140,6 +140,6 @@ def _landing(
 ) -> Int[Array, "R*capacity 1"]:
     """For each row that arrives, its place in the inbox, or `nowhere` if it is padding."""
     first = starts_of(sizes)[:, None]  # [R, 1, G]
-    within = jnp.arange(capacity, dtype=jnp.int32)[:, None] - first  # [R, capacity, G]
+    within = jnp.arange(capacity, dtype=jnp.int32)[None, :, None] - first  # [R, capacity, G]
     inside = (within >= 0) & (within < sizes[:, None])
     return jnp.where(inside, starts[:, None] + within, nowhere).min(-1).reshape(-1, 1)

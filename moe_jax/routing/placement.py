@@ -6,17 +6,17 @@ places go to copies of the busiest experts, which then share their slots.
 
 import dataclasses
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Int
 
+from moe_jax.exporting import register_record
 from moe_jax.routing.queues import place_in_queue
-from moe_jax.routing.record import checked_ids
+from moe_jax.routing.record import checked_ids, narrow_ids
 
 
-@jax.tree_util.register_dataclass
+@register_record
 @dataclasses.dataclass(frozen=True)
 class Placement:
     """The map between logical and physical experts. A new one of the same size never recompiles.
@@ -58,7 +58,7 @@ class Placement:
     def to_physical(self, ids: Int[Array, "... k"], first: ArrayLike = 0) -> Int[Array, "... k"]:
         """Deal each expert's slots to its copies in turn, from copy `first`; -1 if skipped."""
         count = len(self.copies)
-        ids = checked_ids(jnp.asarray(ids), count)
+        ids = checked_ids(narrow_ids(ids), count)
         real = jnp.minimum(ids, count - 1)
         copy = (place_in_queue(ids, count) + first) % self.copies[real]
         return jnp.where(ids < count, self.logical_to_physical[real, copy], -1)
@@ -66,7 +66,7 @@ class Placement:
     def rank_loads(self, counts: Int[Array, " E"], num_ranks: int) -> Float[Array, " R"]:
         """The slots that each rank serves, if each expert's copies share its count evenly."""
         _check_ranks(len(self.physical_to_logical), num_ranks)
-        shares = jnp.asarray(counts) / self.copies
+        shares = jnp.asarray(counts, jnp.float32) / self.copies.astype(jnp.float32)
         return shares[self.physical_to_logical].reshape(num_ranks, -1).sum(1)
 
 

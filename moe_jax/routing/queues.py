@@ -5,8 +5,9 @@ A queue outside [0, count) is none, and the results for such a slot mean nothing
 
 import functools
 
+import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Int
+from jaxtyping import Array, Bool, Int
 
 _FEW_SLOTS = 1024  # Up to here, comparing every pair is one launch and beats a running sum's many.
 _SHORT_AXIS = 16  # Up to here a sum is written out, so that XLA fuses it with its neighbours.
@@ -33,25 +34,26 @@ def line_up(
         starts = starts_of(queue_lengths(flat, count))
         places = starts.at[queues].get(mode="clip") + place_in_queue(queues, count)
         return jnp.where(queues < count, places, flat.size), starts
-    mine = flat[:, None]
-    ahead = (flat < mine) | ((flat == mine) & _earlier(flat.size)) | (mine == count)
-    starts = sum_last(flat < jnp.arange(count, dtype=jnp.int32)[:, None])
+    mine, others = flat[:, None], flat[None]
+    ahead = (others < mine) | ((others == mine) & _earlier(flat)) | (mine == count)
+    starts = sum_last(others < jnp.arange(count, dtype=jnp.int32)[:, None])
     return sum_last(ahead).reshape(queues.shape), starts
 
 
 def queue_lengths(queues: Int[Array, "... n"], count: int) -> Int[Array, "... count"]:
     """How many of the last axis's entries name each queue."""
-    return sum_last(queues[..., None, :] == jnp.arange(count, dtype=jnp.int32)[:, None])
+    names = jax.lax.broadcast_to_rank(jnp.arange(count, dtype=jnp.int32), queues.ndim)
+    return sum_last(queues[..., None, :] == names[..., None])
 
 
 def earlier_equals(values: Int[Array, "... n"]) -> Int[Array, "... n"]:
     """For each entry, how many before it on the last axis have its value."""
-    return sum_last((values[..., :, None] == values[..., None, :]) & _earlier(values.shape[-1]))
+    return sum_last((values[..., :, None] == values[..., None, :]) & _earlier(values))
 
 
 def starts_of(sizes: Int[Array, "... n"]) -> Int[Array, "... n"]:
     """Where each run begins if they lie end to end. It takes n² steps, but one launch."""
-    return sum_last(jnp.where(_earlier(sizes.shape[-1]), sizes[..., None, :], 0))
+    return sum_last(jnp.where(_earlier(sizes), sizes[..., None, :], 0))
 
 
 def sum_last(terms: Array) -> Array:
@@ -62,5 +64,7 @@ def sum_last(terms: Array) -> Array:
     return terms.sum(-1, dtype=terms.dtype)
 
 
-def _earlier(size: int) -> Array:
-    return jnp.tri(size, k=-1, dtype=bool)
+def _earlier(entries: Int[Array, "... n"]) -> Bool[Array, "... n n"]:
+    """Whether the entry of a column comes before that of a row."""
+    order = jnp.tri(entries.shape[-1], k=-1, dtype=bool)
+    return jax.lax.broadcast_to_rank(order, entries.ndim + 1)

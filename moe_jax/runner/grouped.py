@@ -1,10 +1,11 @@
 """Products and expert MLPs on rows that are already sorted by group."""
 
 import functools
-from typing import Literal
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
@@ -12,12 +13,14 @@ from jaxtyping import Array, Float, Int
 from moe_jax.activation import Activation, as_activation
 from moe_jax.backends.base import Problem
 from moe_jax.experts import Experts, cast_matrices, check_fit, in_parts
-from moe_jax.plan import check_row_count, group_bounds
-from moe_jax.routing.record import checked_ids
+from moe_jax.exporting import check_static_shape
+from moe_jax.plan import check_row_count, group_bounds, group_of, make_plan, permute, take_rows
 from moe_jax.runner.matmul import differentiable_matmul
 from moe_jax.runner.registry import Selected, layer_problem, select
 from moe_jax.runner.sharding import on_every_device
 from moe_jax.runner.unfused import unfused_mlp
+
+_INT32 = np.iinfo(np.int32)
 
 
 def grouped_matmul(
@@ -47,7 +50,8 @@ def grouped_matmul(
             longer than rhs. The rows of the other groups give zeros.
         out_sharding: how to split the result over a mesh with explicit axes.
     """
-    lhs, rhs, group_sizes = map(jnp.asarray, (lhs, rhs, group_sizes))
+    lhs, rhs, group_sizes = jnp.asarray(lhs), jnp.asarray(rhs), _saturated(group_sizes)
+    check_static_shape("lhs", lhs.shape)
     _check_operands(lhs, rhs, transpose_rhs)
     _check_group_list("group_sizes", group_sizes, 1)
     if len(group_sizes) < len(rhs) or (group_offset is None and len(group_sizes) > len(rhs)):
@@ -55,7 +59,7 @@ def grouped_matmul(
             f"There are {len(group_sizes)} group sizes for the {len(rhs)} matrices of rhs. "
             "Give one for each, or more of them and a group_offset."
         )
-    offset = jnp.asarray(0 if group_offset is None else group_offset)
+    offset = _saturated(0 if group_offset is None else group_offset)
     if offset.size != 1 or not jnp.issubdtype(offset.dtype, jnp.integer):
         raise TypeError(f"group_offset is {offset.dtype}{list(offset.shape)}, not one integer.")
     operand_dtype = jnp.result_type(lhs, rhs)
@@ -79,10 +83,12 @@ def grouped_mlp(
     """Run each expert on its own rows of x, which is sorted by expert. Other rows give zeros.
 
     `groups_as` names the form of `groups`. For experts with 2, 0 and 3 rows, "counts" is
-    [2, 0, 3], "ends" is [2, 2, 5], and "pairs" is [[0, 2], [2, 3]]: (expert, count) by rising
-    expert, where pairs with a count of zero may pad the list.
+    [2, 0, 3], "ends" is [2, 2, 5], and "pairs" is [[0, 2], [2, 3]]: (expert, count) for each
+    run of rows in turn. Pairs may name the experts in any order, at the price of two copies of the
+    rows, and pairs with a count of zero may pad the list.
     """
-    activation, x, groups = as_activation(activation), jnp.asarray(x), jnp.asarray(groups)
+    activation, x, groups = as_activation(activation), jnp.asarray(x), _saturated(groups)
+    check_static_shape("x", x.shape)
     check_fit(x, experts, gated=activation.gated)
     if x.ndim != 2:
         raise ValueError(f"x has shape {x.shape}; it must be [rows, H].")
@@ -110,7 +116,8 @@ def _run_matmul(
     def local(lhs: Array, rhs: Array, group_sizes: Array, offset: Array) -> Array:
         if lhs.size == 0 or rhs.size == 0:
             return jnp.zeros_like(lhs, dtype, (len(lhs), rhs.shape[1 if transpose_rhs else 2]))
-        mine = offset.reshape(()).astype(jnp.int32) + jnp.arange(len(rhs) + 1)
+        first = jnp.clip(offset.reshape(()), -len(rhs), len(group_sizes))
+        mine = first + jnp.arange(len(rhs) + 1, dtype=jnp.int32)
         bounds = _bounds(group_sizes, len(lhs))[jnp.clip(mine, 0, len(group_sizes))]
         return differentiable_matmul(selected, lhs, rhs, bounds, transpose_rhs, dtype, precision)
 
@@ -129,26 +136,42 @@ def _run_mlp(
     def local(x: Array, experts: Experts, groups: Array) -> Array:
         if len(x) == 0:
             return x
-        bounds = _bounds(_counts(groups, groups_as, len(experts.w2)), len(x))
-        return unfused_mlp(selected, x, bounds, experts, activation, None)
+        if groups_as != "pairs":
+            sizes = groups if groups_as == "counts" else _sizes_from_ends(groups)
+            return unfused_mlp(selected, x, _bounds(sizes, len(x)), experts, activation, None)
+        pairs = group_of(jnp.arange(len(x), dtype=jnp.int32), _bounds(groups[:, 1], len(x)))
+        plan = make_plan(jnp.append(groups[:, 0], -1)[pairs, None], len(experts.w2))
+        rows, bounds = permute(x, plan), group_bounds(plan.counts)
+        answers = unfused_mlp(selected, rows, bounds, experts, activation, None)
+        return take_rows(answers, plan.slot_rows[:, 0])
 
     experts = cast_matrices(in_parts(experts, gated=activation.gated), x.dtype)
     return on_every_device(local, x, experts, groups)
 
 
-def _counts(groups: Array, groups_as: str, num_experts: int) -> Int[Array, " E"]:
-    if groups_as == "ends":
-        return jnp.diff(jax.lax.cummax(jnp.maximum(groups, 0)), prepend=0)
-    if groups_as == "pairs":
-        ids, counts = checked_ids(groups[:, 0], num_experts), groups[:, 1].astype(jnp.int32)
-        return jnp.zeros_like(counts, shape=num_experts).at[ids].add(counts, mode="drop")
-    return groups
+def _saturated(values: Any) -> Array:
+    """`jnp.asarray`, with integers as the nearest int32. A cast would keep their low bits."""
+
+    def nearest(part: Any) -> Any:
+        if type(part) is int:
+            return max(_INT32.min, min(part, _INT32.max))
+        if not jnp.issubdtype(getattr(part, "dtype", bool), jnp.integer):
+            return part
+        own = np.iinfo(part.dtype)
+        return part.clip(max(own.min, _INT32.min), min(own.max, _INT32.max)).astype(np.int32)
+
+    array = jnp.asarray(jax.tree.map(nearest, values))
+    return array.astype(jnp.int32) if jnp.issubdtype(array.dtype, jnp.integer) else array
+
+
+def _sizes_from_ends(ends: Int[Array, " E"]) -> Int[Array, " E"]:
+    return jnp.diff(jax.lax.cummax(jnp.maximum(ends, 0)), prepend=0)
 
 
 def _bounds(sizes: Int[Array, " G"], rows: int) -> Int[Array, " G+1"]:
     """Bounds that never fall and stay within the rows, whatever the sizes."""
     check_row_count(rows)
-    sizes = jnp.clip(sizes, 0, min(rows, jnp.iinfo(sizes.dtype).max)).astype(jnp.int32)
+    sizes = jnp.clip(sizes, 0, rows)
     # The first sum to pass `rows` cannot have wrapped round as unsigned, and hides the later ones.
     sums = group_bounds(sizes).astype(jnp.uint32)
     return jax.lax.cummax(jnp.minimum(sums, rows)).astype(jnp.int32)

@@ -139,6 +139,43 @@ LHS, RHS, _ = operands(8, "float32")
 X, _, EXPERTS = random_layer()
 
 
+def by_rows(ids):
+    """The first rows of X through these experts, and zeros for the rest."""
+    ids = np.int32([*ids, *[-1] * (len(X) - len(ids))])[:, None]
+    return fused_moe(X, Routing(ids, np.ones_like(ids, np.float32)), EXPERTS, backend="reference")
+
+
+@pytest.mark.parametrize(
+    ("pairs", "ids"),
+    [
+        ([[4, 3], [0, 2], [2, 1]], [4, 4, 4, 0, 0, 2]),
+        ([[1, 2], [3, 1], [1, 2]], [1, 1, 3, 1, 1]),
+        ([[7, 2], [2, -1], [2, 3]], [-1, -1, 2, 2, 2]),
+        ([[2**32, 2], [1, 1], [3, 2**32]], [-1, -1, 1, *[3] * 16]),
+    ],
+    ids=["out of order", "an expert twice", "no such expert", "past int32"],
+)
+def test_pairs_describe_the_rows_in_turn(pairs, ids):
+    assert_close(grouped_mlp(X, EXPERTS, np.int64(pairs), groups_as="pairs"), by_rows(ids), 1e-5)
+
+
+@pytest.mark.parametrize("form", ["counts", "ends"])
+def test_a_group_past_int32_takes_the_remaining_rows(form):
+    y = grouped_mlp(X, EXPERTS, np.int64([2, 2**32, 0, 0, 0]), groups_as=form)
+    assert_close(y, by_rows([0, 0, *[1] * 17]), 1e-5)
+
+
+@pytest.mark.parametrize("x64", [False, True])
+def test_sizes_and_offsets_past_int32_do_not_wrap_round(x64):
+    with jax.enable_x64(x64):
+        wide = jnp.asarray if x64 else np.asarray
+        sizes = wide([3, 2**32, 1, 1])
+        expected = np.concatenate([LHS[:3] @ RHS[0], LHS[3:] @ RHS[1]])
+        assert_close(grouped_matmul(LHS, RHS, sizes), expected, 1e-5)
+        for offset in (2**32, -(2**32), 2**31 - 1):
+            assert not grouped_matmul(LHS, RHS, sizes, group_offset=wide(offset)).any()
+
+
 @pytest.mark.parametrize(
     ("call", "message"),
     [
