@@ -20,6 +20,14 @@ def varying_axes(array: Array) -> frozenset[str]:
     return jax.typeof(array).mat.varying
 
 
+def vmapped_axes() -> frozenset[str]:
+    """The mesh axes that split the batch of an enclosing `vmap`."""
+    from jax._src.core import get_axis_env
+
+    env = get_axis_env()
+    return frozenset(env.spmd_axis_names | env.explicit_mesh_axis_names)
+
+
 def device_count(lowering_context: Any) -> int:
     """How many devices share the computation that is being lowered."""
     return getattr(lowering_context.module_context.axis_context, "num_devices", 1)
