@@ -1,7 +1,5 @@
-import contextlib
 import json
 import os
-import resource
 import signal
 import tempfile
 from pathlib import Path
@@ -16,21 +14,12 @@ from moe_jax.files import (
     user_path,
     write_whole,
 )
+from tests.limits import disk_with_room_for
 
 
 @pytest.fixture(autouse=True)
 def in_a_new_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-
-
-@contextlib.contextmanager
-def disk_with_room_for(size):
-    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
-    try:
-        yield
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
 
 def contents(folder="."):

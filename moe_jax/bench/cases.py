@@ -13,6 +13,13 @@ TOLERANCE = {"bf16": 2e-2, "fp16": 5e-3, "fp32": 5e-3} | {
     name: 1e-2 if scheme.operand is None else 3e-2 for name, scheme in SCHEMES.items()
 }
 
+# Far above any model's sizes. What is within them may still not fit the device.
+MAX_TOKENS = 2**24
+MAX_CASES = 4096
+_MAX_SIZE = 2**20  # Of H, I and E.
+_MAX_NUMBERS = 2**37  # In the weights, and in the tokens' rows: 256 GiB of bf16.
+_MAX_LOGITS = 2**28  # The host draws and sorts them.
+
 
 class Shape(NamedTuple):
     """A SwiGLU layer: H, I, E and k."""
@@ -49,7 +56,7 @@ def parse_shape(text: str) -> Shape:
     """The shape with this name, or the one spelled HxIxExk."""
     if text in SHAPES:
         return SHAPES[text]
-    if not re.fullmatch(r"[1-9][0-9]*(x[1-9][0-9]*){3}", text):
+    if not re.fullmatch(r"[1-9][0-9]{0,99}(x[1-9][0-9]{0,99}){3}", text):
         raise ValueError(
             f"Unknown shape {text!r}. Give four positive sizes as HxIxExk, like 2048x768x128x8, "
             f"or one of: {', '.join(SHAPES)}."
@@ -57,7 +64,21 @@ def parse_shape(text: str) -> Shape:
     shape = Shape(text, *map(int, text.split("x")))
     if shape.top_k > shape.experts:
         raise ValueError(f"{text} chooses k={shape.top_k} of only E={shape.experts} experts.")
+    if max(shape[1:]) > _MAX_SIZE:
+        raise ValueError(f"{text} has a size above the limit of {_MAX_SIZE:,}.")
     return shape
+
+
+def check_size(shape: Shape, tokens: int) -> None:
+    _, hidden, inner, count, top_k = shape
+    for formula, size, limit in (
+        ("3·E·H·I", 3 * count * hidden * inner, _MAX_NUMBERS),
+        ("T·k·(H + I)", tokens * top_k * (hidden + inner), _MAX_NUMBERS),
+        ("T·E", tokens * count, _MAX_LOGITS),
+    ):
+        if size > limit:
+            case = f"T={tokens} {shape.sizes}"
+            raise ValueError(f"{case} makes {formula} = {size:,}, above the limit of {limit:,}.")
 
 
 @dataclasses.dataclass(frozen=True)

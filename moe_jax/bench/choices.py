@@ -2,16 +2,18 @@
 
 import functools
 import zipfile
-from pathlib import Path
+import zlib
 
 import numpy as np
 from jaxtyping import Float, Int
 
 from moe_jax.bench.cases import Case
+from moe_jax.files import Name, user_path
 
 # The spread of the experts' mean logits under "skewed". At Granite's shape it gives the busiest
 # expert about the 2.65 times the mean load that it has in that model.
 _SKEW = 0.55
+_MAX_RECORDING = 2**30  # bytes, unpacked.
 
 
 def choices(case: Case) -> tuple[Int[np.ndarray, "rotations T k"], Float[np.ndarray, "... T k"]]:
@@ -35,7 +37,7 @@ def _choices(case: Case) -> tuple[np.ndarray, np.ndarray]:
 
 def _replayed(case: Case) -> Int[np.ndarray, "rotations T k"]:
     """Runs of consecutive tokens from layers spread over a recording, repeated if it is short."""
-    ids, shape = _recording(Path(case.routing)), case.shape
+    ids, shape = recording(case.routing), case.shape
     layers, length, top_k = ids.shape
     if top_k != shape.top_k or ids.min() < 0 or ids.max() >= shape.experts:
         raise ValueError(
@@ -48,12 +50,14 @@ def _replayed(case: Case) -> Int[np.ndarray, "rotations T k"]:
     return ids[layer, tokens % length]
 
 
-def _recording(path: Path) -> Int[np.ndarray, "layers tokens k"]:
+def recording(path: Name) -> Int[np.ndarray, "layers tokens k"]:
     need = "'uniform', 'skewed', or an .npz file with integer `ids` [layers, tokens, k]"
     try:
-        with path.expanduser().open("rb") as file, np.lib.npyio.NpzFile(file) as archive:
-            ids = archive["ids"]
-    except (OSError, KeyError, zipfile.BadZipFile) as error:
+        with zipfile.ZipFile(user_path(path)) as archive, archive.open("ids.npy") as member:
+            if archive.getinfo("ids.npy").file_size > _MAX_RECORDING:
+                raise ValueError(f"its ids are larger than the limit of {_MAX_RECORDING >> 30} GiB")
+            ids = np.lib.format.read_array(member)
+    except (OSError, KeyError, ValueError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
         raise ValueError(f"Cannot read routing from {path} ({error}). Give {need}.") from error
     if ids.ndim != 3 or ids.size == 0 or not np.issubdtype(ids.dtype, np.integer):
         raise ValueError(f"{path} has {ids.dtype} ids of shape {ids.shape}. Give {need}.")

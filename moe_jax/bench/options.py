@@ -1,9 +1,23 @@
 """The command-line options that say which cases to measure."""
 
 import argparse
+import itertools
+import math
 from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
 
-from moe_jax.bench.cases import DTYPES, SHAPES, Case, Shape, parse_shape
+from moe_jax.bench.cases import (
+    DTYPES,
+    MAX_CASES,
+    MAX_TOKENS,
+    SHAPES,
+    Case,
+    Shape,
+    check_size,
+    parse_shape,
+)
+from moe_jax.files import user_path
 from moe_jax.quant.schemes import SCHEMES
 
 _SHORT_NAMES = {"int4": "int4_w4a16"}
@@ -15,12 +29,25 @@ def positive(text: str) -> int:
     return int(text)
 
 
+def token_count(text: str) -> int:
+    if (count := positive(text)) > MAX_TOKENS:
+        raise argparse.ArgumentTypeError(f"{text} is above the limit of {MAX_TOKENS:,} tokens")
+    return count
+
+
+def path_argument(text: str) -> Path:
+    try:
+        return user_path(text)
+    except FileNotFoundError as error:
+        raise argparse.ArgumentTypeError(str(error)) from error
+
+
 def full_scheme_name(text: str) -> str:
     return _SHORT_NAMES.get(text, text)
 
 
 def _token_counts(text: str) -> list[int]:
-    return [positive(item) for item in text.split(",")]
+    return [token_count(item) for item in text.split(",")]
 
 
 def _shapes(text: str) -> list[Shape]:
@@ -77,9 +104,13 @@ def chosen_cases(
     args: argparse.Namespace, schemes: Sequence[str], shapes: Sequence[Shape], tokens: Sequence[int]
 ) -> list[Case]:
     """Each scheme, shape and batch size; `shapes` and `tokens` stand in for options not given."""
+    axes: list[Any] = [schemes, args.shapes or shapes, args.tokens or tokens]
+    axes = [dict.fromkeys(axis) for axis in axes]
+    if (total := math.prod(map(len, axes))) > MAX_CASES:
+        raise ValueError(f"These options make {total:,} cases, above the limit of {MAX_CASES:,}.")
+    for shape, count in itertools.product(*axes[1:]):
+        check_size(shape, count)
     return [
         Case(shape, count, scheme, args.backward, args.routing)
-        for scheme in dict.fromkeys(schemes)
-        for shape in dict.fromkeys(args.shapes or shapes)
-        for count in dict.fromkeys(args.tokens or tokens)
+        for scheme, shape, count in itertools.product(*axes)
     ]

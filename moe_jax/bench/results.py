@@ -2,15 +2,16 @@
 
 import dataclasses
 import importlib.metadata
-import json
 import platform
-from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from moe_jax.bench.cases import Case, Shape
+from moe_jax.bench.output import MAX_BYTES, Output
+from moe_jax.files import Name, read_json_object
 
 OURS = "moe-jax"
 OUT_OF_MEMORY = "out of memory"
+_MALFORMED = (KeyError, TypeError, ValueError)
 
 
 class Measurement(NamedTuple):
@@ -42,26 +43,39 @@ class Results:
     versions: dict[str, str]
     measurements: dict[tuple[str, Case], Measurement] = dataclasses.field(default_factory=dict)
 
-    def save(self, path: Path) -> None:
+    def document(self) -> dict[str, Any]:
         rows = [
             {"contender": contender, **vars(case), "shape": case.shape._asdict(), **found._asdict()}
             for (contender, case), found in self.measurements.items()
         ]
-        document = {"device": self.device, "versions": self.versions, "measurements": rows}
-        path.write_text(json.dumps(document, indent=1) + "\n")
+        return {"device": self.device, "versions": self.versions, "measurements": rows}
+
+    def save(self, path: Name) -> None:
+        Output(path, is_results).save(self.document())
 
     @classmethod
-    def load(cls, path: Path) -> "Results":
+    def load(cls, path: Name) -> "Results":
         try:
-            document = json.loads(path.read_bytes())
-            results = cls(document["device"], document["versions"])
-            for row in document["measurements"]:
-                contender, shape = row.pop("contender"), Shape(**row.pop("shape"))
-                found = Measurement(*(row.pop(field) for field in Measurement._fields))
-                results.measurements[contender, Case(shape, **row)] = found
-        except (AttributeError, KeyError, TypeError, ValueError) as error:
+            return _parsed(read_json_object(path, MAX_BYTES))
+        except _MALFORMED as error:
             raise ValueError(f"{path} is not a file of results ({describe(error)}).") from error
-        return results
+
+
+def is_results(document: dict[str, Any]) -> bool:
+    """Whether `Results` could have written it."""
+    try:
+        return set(_parsed(document).document()) == set(document)
+    except _MALFORMED:
+        return False
+
+
+def _parsed(document: dict[str, Any]) -> Results:
+    results = Results(document["device"], document["versions"])
+    for row in map(dict, document["measurements"]):
+        contender, shape = row.pop("contender"), Shape(**row.pop("shape"))
+        found = Measurement(*(row.pop(field) for field in Measurement._fields))
+        results.measurements[contender, Case(shape, **row)] = found
+    return results
 
 
 def versions(*packages: str) -> dict[str, str]:
@@ -72,6 +86,7 @@ def versions(*packages: str) -> dict[str, str]:
 
 def describe(error: BaseException) -> str:
     """An error in a few words."""
-    if "RESOURCE_EXHAUSTED" in str(error) and OUT_OF_MEMORY in str(error).lower():
+    is_exhausted = "RESOURCE_EXHAUSTED" in str(error) and OUT_OF_MEMORY in str(error).lower()
+    if is_exhausted or isinstance(error, MemoryError):
         return OUT_OF_MEMORY
     return f"{type(error).__name__}: {error}"[:500]

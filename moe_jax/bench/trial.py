@@ -85,7 +85,8 @@ def compile_all(
     threads: int | None = None,
 ) -> dict[Key, Future[Trial]]:
     """Compile in threads, and wait for all: compiling may use the device and upset a timing."""
-    with ThreadPoolExecutor(threads) as pool:
+    pool = ThreadPoolExecutor(threads)
+    try:
         # The draws are queued first, so a trial never waits for one that has no thread.
         draws = dict.fromkeys(draw for w in works.values() for draw in (w.weights, w.batches))
         drawn = {draw: pool.submit(_untuned, draw) for draw in draws}
@@ -95,6 +96,9 @@ def compile_all(
         }
         for trial in trials.values():
             trial.add_done_callback(lambda _: on_done())
+        pool.shutdown()
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)  # A KeyboardInterrupt does not wait.
     return trials
 
 

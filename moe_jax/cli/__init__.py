@@ -5,11 +5,16 @@ import importlib.metadata
 import sys
 from collections.abc import Sequence
 
+import jax
 import jax.numpy as jnp
-from rich.console import Console
 
+from moe_jax.bench.output import end_on_ctrl_c
+from moe_jax.bench.results import OUT_OF_MEMORY, describe
 from moe_jax.cli import bench, run, tune
+from moe_jax.cli.progress import plain_console
 from moe_jax.device import device_of
+from moe_jax.files import is_stdout
+from moe_jax.runner.registry import check_device
 
 _COMMANDS = {
     "run": (run, "Run one layer; show its backend, error, expert load and time."),
@@ -20,21 +25,28 @@ _COMMANDS = {
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Returns 0 on success, 1 if a result was wrong or a case failed, and 2 on bad input."""
+    if argv is None:  # A program that calls with arguments of its own keeps its KeyboardInterrupt.
+        end_on_ctrl_c()
     parser = argparse.ArgumentParser("moe-jax", description="A Mixture-of-Experts layer for JAX.")
     parser.add_argument("--version", action="version", version=f"%(prog)s {_version()}")
     commands = parser.add_subparsers(dest="command", required=True)
     for name, (module, summary) in _COMMANDS.items():
         command = commands.add_parser(name, help=summary, description=summary)
-        command.set_defaults(main=module.main)
+        command.set_defaults(main=module.main, out=None)
         module.add_options(command)
     args = parser.parse_args(argv)
     try:
-        _check_device(args.backend)
-        # Without markup, since shapes and messages are full of square brackets.
-        return args.main(args, Console(markup=False, highlight=False))
+        check_device(args.backend, device_of(jnp.zeros(())))
+        # JSON on the standard output has it to itself, so that it can be piped.
+        return args.main(args, plain_console(stderr=args.out is not None and is_stdout(args.out)))
     except (ValueError, TypeError, OSError) as error:
-        print(f"moe-jax {args.command}: error: {error}", file=sys.stderr)
-        return 2
+        message, status = str(error), 2
+    except (MemoryError, jax.errors.JaxRuntimeError) as error:
+        if describe(error) != OUT_OF_MEMORY:
+            raise
+        message, status = f"{OUT_OF_MEMORY}. Try fewer tokens, or a smaller layer.", 1
+    print(f"moe-jax {args.command}: error: {message}", file=sys.stderr)
+    return status
 
 
 def _version() -> str:
@@ -42,17 +54,3 @@ def _version() -> str:
         return importlib.metadata.version("moe-jax")
     except importlib.metadata.PackageNotFoundError:
         return "(a checkout that is not installed)"
-
-
-def _check_device(backend: str) -> None:
-    """The library lets kernels be lowered for a GPU that is not here. A command must run them."""
-    device = device_of(jnp.zeros(()))
-    if backend == "mosaic" and not device.is_hopper:
-        need = "a Hopper GPU (H100, H200)"
-    elif backend == "triton" and not device.is_gpu:
-        need = "an NVIDIA GPU"
-    else:
-        return
-    raise ValueError(
-        f"The {backend} backend needs {need}, and the device is {device.kind}. Try --backend auto."
-    )

@@ -2,8 +2,7 @@
 
 import argparse
 import itertools
-from collections.abc import Mapping, Sequence
-from pathlib import Path
+from collections.abc import Sequence
 
 import jax
 from rich import box
@@ -20,8 +19,8 @@ from moe_jax.bench.options import (
     chosen_cases,
     chosen_schemes,
 )
-from moe_jax.bench.results import OURS, OUT_OF_MEMORY, Measurement, Results, versions
-from moe_jax.bench.trial import Work
+from moe_jax.bench.output import Output
+from moe_jax.bench.results import OURS, OUT_OF_MEMORY, Measurement, Results, is_results, versions
 from moe_jax.cli.progress import measure_all
 
 _CPU_SHAPES = (parse_shape("256x128x16x2"),)
@@ -34,10 +33,11 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add_schemes_option(parser)
     add = parser.add_argument
     add("--no-ragged-dot", action="store_true", help="leave out lax.ragged_dot, which is slow")
-    add("--json", type=Path, metavar="FILE", help="save the results, as each case finishes")
+    add("--json", dest="out", metavar="FILE", help="save the results, as each case finishes")
 
 
 def main(args: argparse.Namespace, console: Console) -> int:
+    output = None if args.out is None else Output(args.out, is_results)
     device, schemes = jax.devices()[0], chosen_schemes(args)
     if device.platform == "cpu":
         cases = chosen_cases(args, schemes, _CPU_SHAPES, _CPU_TOKENS)
@@ -49,9 +49,13 @@ def main(args: argparse.Namespace, console: Console) -> int:
         works |= {(RAGGED_DOT, case): ragged_dot_work(case) for case in plain}
 
     results = Results(device.device_kind, versions())
-    _measure_all(works, results, args.json)
+    for key, found, _ in measure_all(works, lambda key: f"{key[0]}: {key[1]}"):
+        results.measurements[key] = found
+        if output:
+            output.save(results.document(), finished=len(results.measurements) == len(works))
 
-    console.print(f"fused_moe on {results.device}: {cases[0].passes}, {args.routing} routing")
+    title = f"fused_moe on {results.device}: {cases[0].passes}, {args.routing} routing"
+    console.print(title, soft_wrap=True)
     for (scheme, shape), group in itertools.groupby(cases, lambda case: (case.scheme, case.shape)):
         console.print(f"\n{shape.name} in {scheme}: {shape.sizes}", style="bold")
         console.print(_table(list(group), results))
@@ -59,19 +63,6 @@ def main(args: argparse.Namespace, console: Console) -> int:
         if found.failure:
             console.print(f"{contender} failed on {case}: {found.failure}", soft_wrap=True)
     return int(any(results.measurements[OURS, case].failure for case in cases))
-
-
-def _measure_all(
-    works: Mapping[tuple[str, Case], Work], results: Results, path: Path | None
-) -> None:
-    def save() -> None:
-        if path:
-            results.save(path.expanduser())
-
-    save()  # A path that cannot be written should fail before the work, not after.
-    for key, found, _ in measure_all(works, lambda key: f"{key[0]}: {key[1]}"):
-        results.measurements[key] = found
-        save()
 
 
 def _table(cases: Sequence[Case], results: Results) -> Table:

@@ -4,17 +4,32 @@ from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
 
 from rich.console import Console
-from rich.progress import Progress
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
 from moe_jax.bench.results import Measurement
 from moe_jax.bench.trial import Key, Trial, Work, compile_all, measure
 
 
+def plain_console(*, stderr: bool) -> Console:
+    """Prints text as it is: shapes and paths may look like markup, or like an :emoji:'s name."""
+    return Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+
+
 def measure_all(
     works: Mapping[Key, Work], label: Callable[[Key], str]
 ) -> Iterator[tuple[Key, Measurement, Future[Trial]]]:
-    # A display that refreshed itself would take the interpreter away from a timing.
-    with Progress(console=Console(stderr=True), transient=True, auto_refresh=False) as progress:
+    progress = Progress(
+        TextColumn("{task.description}", markup=False),
+        BarColumn(),
+        TaskProgressColumn(),
+        TimeRemainingColumn(),
+        console=plain_console(stderr=True),
+        transient=True,
+        auto_refresh=False,  # Refreshing would take the interpreter away from a timing.
+        redirect_stdout=False,
+    )
+    with progress:
+        progress.console.show_cursor()  # After Ctrl-C nothing runs that could bring it back.
         task = progress.add_task("Compiling", total=2 * len(works))
         trials = compile_all(works, lambda: progress.update(task, advance=1, refresh=True))
         for key, trial in trials.items():

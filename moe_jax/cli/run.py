@@ -8,12 +8,12 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float, Int
 from rich.console import Console
-from rich.table import Table
+from rich.text import Text
 
 from moe_jax import MoE, Routing, choose_backend
-from moe_jax.bench.cases import DTYPES, TOLERANCE, Shape
+from moe_jax.bench.cases import DTYPES, TOLERANCE, Shape, check_size
 from moe_jax.bench.layer import normal
-from moe_jax.bench.options import add_layer_options, full_scheme_name, positive
+from moe_jax.bench.options import add_layer_options, full_scheme_name, token_count
 from moe_jax.bench.timing import microseconds
 from moe_jax.bench.trial import relative_error
 from moe_jax.nn import MoEAux, QuantizedWeights
@@ -21,13 +21,14 @@ from moe_jax.quant.schemes import SCHEMES
 
 _SMALL_LAYER = (256, 128, 8, 2)  # H, I, E, k
 _LISTED_EXPERTS = 64
+_MARGIN = 9
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", nargs="?", help="a checkpoint's folder or Hub id (default: a small random layer)")
     add("--layer", type=int, metavar="N", help="the checkpoint's layer, from 0")
-    add("--tokens", type=positive, default=256, help="default: %(default)s")
+    add("--tokens", type=token_count, default=256, help="default: %(default)s")
     add(
         "--scheme",
         type=full_scheme_name,
@@ -39,6 +40,11 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 def main(args: argparse.Namespace, console: Console) -> int:
     layer = _layer(args.model, args.layer, jnp.dtype(DTYPES[args.dtype]), args.backend)
+    source = "random weights" if args.model is None else f"{args.model}, layer {args.layer}"
+    shape = Shape(
+        source, layer.hidden_size, layer.intermediate_size, layer.num_experts, layer.top_k
+    )
+    check_size(shape, args.tokens)
     if args.scheme:
         layer = layer.quantized(args.scheme)
     x = normal(0, (args.tokens, layer.hidden_size), args.dtype)
@@ -52,10 +58,6 @@ def main(args: argparse.Namespace, console: Console) -> int:
     tolerance = max(TOLERANCE[name] for name in (args.dtype, *schemes))
     verdict = "within" if error <= tolerance else "WRONG, beyond"
 
-    source = "random weights" if args.model is None else f"{args.model}, layer {args.layer}"
-    shape = Shape(
-        source, layer.hidden_size, layer.intermediate_size, layer.num_experts, layer.top_k
-    )
     rows = {
         "layer": f"{shape.name}: {shape.sizes}",
         **({"experts": " and ".join(schemes)} if schemes else {}),
@@ -65,12 +67,11 @@ def main(args: argparse.Namespace, console: Console) -> int:
         "load": _load(np.asarray(aux.counts)),
         "time": f"{microseconds(lambda: call(state, x)):.1f} µs a call, router included",
     }
-    table = Table.grid(padding=(0, 2))
-    table.add_column(style="bold")
-    table.add_column(overflow="fold")
-    for row in rows.items():
-        table.add_row(*row)
-    console.print(table)
+    for name, value in rows.items():  # A table would break a long path across lines.
+        line = Text.assemble(
+            (f"{name:{_MARGIN}}", "bold"), value.replace("\n", "\n" + " " * _MARGIN)
+        )
+        console.print(line, soft_wrap=True)
     return int(error > tolerance)
 
 

@@ -16,9 +16,10 @@ from moe_jax.bench.results import Measurement
 from moe_jax.bench.search import RULE, Search, plan_search, winner
 from moe_jax.bench.trial import measure
 from moe_jax.cli.progress import measure_all
+from moe_jax.files import is_stream
 from moe_jax.tiling import Tiling
 from moe_jax.tuning.entry import Entry
-from moe_jax.tuning.file import add_entries
+from moe_jax.tuning.file import add_entries, check_room
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
@@ -36,22 +37,28 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 def main(args: argparse.Namespace, console: Console) -> int:
     cases = chosen_cases(args, chosen_schemes(args), args.shapes, STANDARD_TOKENS)
     searches = [plan_search(case, args.backend) for case in cases]
-    add_entries(args.out, [])  # A damaged or unwritable file should fail before the work.
+    check_room(args.out, [(s.workload, s.case.tokens, s.case.shape.top_k) for s in searches])
 
-    saved, any_wrong = 0, False
+    saved: list[Entry] = []
+    any_wrong = False
     for number, search in enumerate(searches, 1):
         title = f"[{number}/{len(searches)}] {search.case}: {len(search.works)} candidates"
         console.print(f"{title} for {search.workload.backend}", style="bold", soft_wrap=True)
         entry, is_wrong = _run(search, console)
-        if entry is not None:
-            add_entries(args.out, [entry])
-        saved, any_wrong = saved + (entry is not None), any_wrong or is_wrong
+        any_wrong |= is_wrong
+        new = [] if entry is None else [entry]
+        saved += new
+        # A stream cannot be added to, so it gets all entries at the end.
+        if not is_stream(args.out):
+            add_entries(args.out, new)
         console.print(f"  {_verdict(entry)}\n", soft_wrap=True)
-    console.print(
-        f"Saved {saved} of {len(searches)} cases. Pass tiles=moe_jax.Tuning.load({args.out!r}).",
-        soft_wrap=True,
-    )
-    return int(any_wrong or saved < len(searches))
+    summary = f"Saved {len(saved)} of {len(searches)} cases."
+    if is_stream(args.out):
+        add_entries(args.out, saved)
+    else:
+        summary += f" Pass tiles=moe_jax.Tuning.load({args.out!r})."
+    console.print(summary, soft_wrap=True)
+    return int(any_wrong or len(saved) < len(searches))
 
 
 def _run(search: Search, console: Console) -> tuple[Entry | None, bool]:

@@ -1,3 +1,5 @@
+import json
+
 import jax
 import pytest
 
@@ -49,6 +51,29 @@ def test_a_candidate_that_the_backend_refuses_is_no_failure(quick, monkeypatch):
     assert [held.tiles for held in Tuning.load("tuning.json").entries] == [RULE]
 
 
+def test_an_interrupted_search_has_touched_nothing(quick, tmp_path, monkeypatch):
+    def interrupt(works, label):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("moe_jax.cli.tune.measure_all", interrupt)
+    (tmp_path / "mine.json").write_text('{"version": 1, "entries": []}')
+
+    for name in ("mine.json", "new.json"):
+        with pytest.raises(KeyboardInterrupt):
+            main([*SMALL, "--backend", TUNABLE, "--out", name])
+
+    assert [file.read_text() for file in tmp_path.iterdir()] == ['{"version": 1, "entries": []}']
+
+
+def test_the_standard_output_gets_the_whole_tuning_once(quick, monkeypatch, capfd):
+    found = [(RULE, Measurement(1.0, 0.0), None)]
+    monkeypatch.setattr("moe_jax.cli.tune.measure_all", lambda works, label: found)
+
+    assert main([*SMALL, "--tokens", "4,9", "--backend", TUNABLE, "--out", "/dev/stdout"]) == 0
+
+    assert [row["tokens"] for row in json.loads(capfd.readouterr().out)["entries"]] == [4, 9]
+
+
 @pytest.mark.parametrize(
     ("first", "second", "kept"),
     [
@@ -73,8 +98,8 @@ def test_a_candidate_must_beat_the_rule_twice(first, second, kept):
     ("options", "message"),
     [
         (SMALL, "xla backend has no tiles to tune. It is in use as mosaic needs a Hopper GPU"),
-        ([*SMALL, "--backend", TUNABLE, "--out", "notes.txt"], "notes.txt: it is not JSON"),
-        ([*SMALL, "--backend", TUNABLE, "--out", "no/file"], "Cannot write the tuning no/file"),
+        ([*SMALL, "--backend", TUNABLE, "--out", "notes.txt"], "notes.txt is not valid JSON"),
+        ([*SMALL, "--backend", TUNABLE, "--out", "no/file"], "Cannot write no/file"),
     ],
 )
 def test_bad_input_is_one_line_and_changes_no_file(quick, tmp_path, capsys, options, message):

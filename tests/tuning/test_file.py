@@ -5,6 +5,7 @@ import pytest
 from moe_jax import Tiling, Tuning
 from moe_jax.tuning.entry import Entry, Workload
 from moe_jax.tuning.file import add_entries
+from tests.limits import disk_with_room_for
 from tests.tuning.tunable import entry, tuning
 
 TEXT = (Path(__file__).parent / "version_1.json").read_text()
@@ -46,14 +47,13 @@ def test_a_new_entry_replaces_only_that_of_the_same_call(path):
     assert set(path.parent.iterdir()) == {path, link}
 
 
-def test_a_write_that_fails_leaves_the_file_whole(path, monkeypatch):
-    def fill_the_disk(self, text):
-        self.write_bytes(b"{")
-        raise OSError(28, "No space left on device")
+def test_an_unknown_users_home_is_named():
+    with pytest.raises(FileNotFoundError, match="there is no user or folder ~no-one"):
+        Tuning.load("~no-one/tuning.json")
 
-    monkeypatch.setattr(Path, "write_text", fill_the_disk)
 
-    with pytest.raises(OSError, match=r"my tuning\.json: No space"):
+def test_a_write_that_fails_leaves_the_file_whole(path):
+    with pytest.raises(OSError, match=r"my tuning\.json: File too large"), disk_with_room_for(99):
         add_entries(path, [entry(32, 7)])
 
     assert [file.read_text() for file in path.parent.iterdir()] == [TEXT]
@@ -64,9 +64,9 @@ def changed(old, new):
 
 
 DAMAGED = {
-    "not JSON": TEXT[:200].encode(),
-    r"not JSON \(Expecting value": b"",
-    "not JSON .*decode": b"\x93NUMPY\x01",
+    "not valid JSON": TEXT[:200].encode(),
+    r"not valid JSON: Expecting value": b"",
+    "not valid JSON.*decode": b"\x93NUMPY\x01",
     "no 'version'": b'{"device": "cpu", "measurements": []}',
     "version 2, and this moe-jax reads version 1": changed('"version": 1', '"version": 2'),
     "entries=null; it must be a list": b'{"version": 1, "entries": null}',
@@ -77,8 +77,9 @@ DAMAGED = {
     "top_k=true": changed('"top_k": 8', '"top_k": true'),
     "scheme=8; it must be a string or null": changed('"fp8_block"', "8"),
     "unknown field 'row'. Known: rows,": changed('"rows"', '"row"'),
-    "in entry 1, rows=64.5 must be an int": changed('"rows": 64', '"rows": 64.5'),
-    "in entry 1, rows=-64 must be at least 1": changed('"rows": 64', '"rows": -64'),
+    "entry 1's 'tiles' has rows=64.5; it must be": changed('"rows": 64', '"rows": 64.5'),
+    "rows=-64; it must be a positive": changed('"rows": 64', '"rows": -64'),
+    "two values for 'rows'": changed('"rows": 64', '"rows": 32, "rows": 64'),
     "entry 3 gives other tiles": changed(
         "\n ]", "," + TEXT[TEXT.rindex("  {") : -3].replace('"rows": null', '"rows": 8')
     ),
@@ -90,7 +91,7 @@ def test_a_damaged_file_is_named_with_its_fault_and_never_overwritten(path, mess
     path.write_bytes(DAMAGED[message])
 
     for use in (Tuning.load, lambda path: add_entries(path, [entry(32, 7)])):
-        with pytest.raises(ValueError, match=rf"my tuning\.json: .*{message}"):
+        with pytest.raises(ValueError, match=rf"my tuning\.json.*{message}"):
             use(path)
 
     assert path.read_bytes() == DAMAGED[message]
