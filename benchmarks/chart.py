@@ -4,6 +4,7 @@ python -m benchmarks.chart benchmarks/results/{forward,backward}.json --out docs
 """
 
 import argparse
+import io
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -14,7 +15,9 @@ from matplotlib.ticker import PercentFormatter
 
 from benchmarks.standings import PEER_NAMES, Standings, Times, standings_of, table
 from moe_jax.bench.cases import Case
+from moe_jax.bench.options import path_argument
 from moe_jax.bench.results import OURS, Results
+from moe_jax.files import write_whole
 
 # A peer has one look in every row. The colours are Okabe and Ito's, for colour-blind readers.
 _COLOURS = ("#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#8C6D31", "#000000", "#777777", "#777777")
@@ -105,7 +108,9 @@ def main(argv: Sequence[str] | None = None) -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("files", nargs="+", type=Path, help="from compare, or moe-jax bench --json")
-    parser.add_argument("--out", type=Path, help="an .svg or .png file; without it, tables only")
+    parser.add_argument(
+        "--out", type=path_argument, help="an .svg or .png file; without it, tables only"
+    )
     args = parser.parse_args(argv)
     try:
         rows = _rows(args.files)
@@ -113,8 +118,10 @@ def main(argv: Sequence[str] | None = None) -> None:
             for row in rows:
                 if not all(map(row.floor, row.ours)):
                     raise ValueError(f"there is no floor to draw {row.title} on {row.device} by")
+            picture, kind = io.BytesIO(), args.out.suffix[1:]
             with mpl.rc_context(_STYLE):
-                draw(rows).savefig(args.out, dpi=120, metadata={"Date": None})
+                draw(rows).savefig(picture, format=kind, dpi=120, metadata={"Date": None})
+            write_whole(args.out, picture.getvalue())
     except (OSError, ValueError) as error:
         parser.error(str(error))
     print("In µs. In brackets, the peer's time over ours; in bold, a whole layer that beats ours.")

@@ -22,9 +22,11 @@ from benchmarks.peers.sglang.wheel import unpack
 from benchmarks.report import report
 from benchmarks.sections import PEERS, SECTIONS, Entry, Section
 from benchmarks.turns import Job, Patience, Ready, take_turns
+from moe_jax.bench.cases import check_size
 from moe_jax.bench.choices import choices
-from moe_jax.bench.options import add_case_options, add_schemes_option, positive
-from moe_jax.bench.results import Results
+from moe_jax.bench.options import add_case_options, add_schemes_option, path_argument, positive
+from moe_jax.bench.output import Output
+from moe_jax.bench.results import Results, is_results
 from moe_jax.quant.schemes import BLOCK_SIDE
 
 Files = Mapping[Path, Sequence[Entry]]  # What each file of results is to hold.
@@ -46,9 +48,9 @@ def _parser() -> argparse.ArgumentParser:
     )
     add(
         "--out",
-        type=Path,
+        type=path_argument,
         required=True,
-        help="the JSON file, rewritten after each case; with --sections, a folder for one each",
+        help="the JSON file, saved after each case; with --sections, a folder for one each",
     )
     add(
         "--peers",
@@ -56,7 +58,7 @@ def _parser() -> argparse.ArgumentParser:
         choices=PEERS,
         help="default: sglang, or torch with --backward; with none, stored times stand in",
     )
-    add("--sglang-wheel", type=Path, help="the wheel of sglang 1.0.1, or a trimmed copy")
+    add("--sglang-wheel", type=path_argument, help="the wheel of sglang 1.0.1, or a trimmed copy")
     add("--backend", default="auto", help="ours (default: %(default)s)")
     add("--device", choices=("cuda", "cpu"), default="cuda", help="cpu is for smoke tests only")
     add(
@@ -121,7 +123,13 @@ def _part(results: Results, entries: Sequence[Entry]) -> Results:
     return Results(results.device, results.versions, found)
 
 
-def _record(jobs: Sequence[Job], patience: Patience, results: Results, files: Files) -> None:
+def _record(
+    jobs: Sequence[Job],
+    patience: Patience,
+    results: Results,
+    files: Files,
+    outputs: Mapping[Path, Output],
+) -> None:
     began = time.monotonic()
     for event in take_turns(jobs, patience):
         if isinstance(event, Ready):
@@ -133,7 +141,9 @@ def _record(jobs: Sequence[Job], patience: Patience, results: Results, files: Fi
             news = f"{event.case}: {found.failure or f'{found.microseconds} µs'}"
             for path, entries in files.items():
                 if (event.name, event.case) in entries:
-                    _part(results, entries).save(path)
+                    part = _part(results, entries)
+                    finished = len(part.measurements) == len(entries)
+                    outputs[path].save(part.document(), finished=finished)
         print(f"[{time.monotonic() - began:4.0f} s] {event.name} {news}", file=sys.stderr)
 
 
@@ -149,21 +159,24 @@ def main(argv: Sequence[str] | None = None) -> int:
             if any(name == SGLANG for name, _ in entries):
                 unpack(args.sglang_wheel, settings.sglang_root)
             for _, case in entries:
+                check_size(case.shape, case.tokens)
                 choices(dataclasses.replace(case, tokens=1))
             if args.sections:
                 args.out.mkdir(parents=True, exist_ok=True)
-            for path in files:
-                results.save(path)
+            outputs = {path: Output(path, is_results) for path in files}
         except zipfile.BadZipFile as error:
             parser.error(f"{args.sglang_wheel}: {error}")
         except (OSError, ValueError) as error:
             parser.error(str(error))
         _share(args.device)
         jobs = list(jobs_for(entries, settings, args.processes))
-        _record(jobs, Patience(compiling=args.compile_timeout), results, files)
+        _record(jobs, Patience(compiling=args.compile_timeout), results, files, outputs)
     print("\n\n".join(report(_part(results, own)) for own in files.values()))
     return int(any(found.failure for found in results.measurements.values()))
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    try:
+        sys.exit(main())
+    except KeyboardInterrupt:  # It has stopped the jobs and removed their folder on its way here.
+        sys.exit(130)

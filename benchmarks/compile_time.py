@@ -8,13 +8,14 @@ import functools
 import json
 import multiprocessing
 import os
+import sys
 import time
-from pathlib import Path
 
 import jax
 
 from moe_jax import Experts, Routing, fused_moe, quantize
 from moe_jax.bench.cases import SHAPES, Case
+from moe_jax.bench.output import end_on_ctrl_c, has_keys, output_argument
 from moe_jax.bench.results import versions
 
 _QWEN = SHAPES["qwen3-30b"]
@@ -54,21 +55,23 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("--out", type=Path, help="a JSON file for the results")
+    output = output_argument(has_keys("device", "versions", "seconds"))
+    parser.add_argument("--out", type=output, help="a JSON file for the results")
     args = parser.parse_args()
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
     processes = min(len(_CASES), max(1, (os.cpu_count() or 1) // 2))
-    with multiprocessing.get_context("spawn").Pool(processes, maxtasksperchild=1) as pool:
+    spawn = multiprocessing.get_context("spawn")
+    with spawn.Pool(processes, end_on_ctrl_c, maxtasksperchild=1) as pool:
         times = pool.starmap(seconds_to_compile, _CASES.values(), chunksize=1)
     seconds = dict(zip(_CASES, times, strict=True))
-    text = json.dumps(
-        {"device": jax.devices()[0].device_kind, "versions": versions(), "seconds": seconds},
-        indent=1,
-    )
-    print(text)
+    document = {"device": jax.devices()[0].device_kind, "versions": versions(), "seconds": seconds}
+    print(json.dumps(document, indent=1))
     if args.out:
-        args.out.write_text(text + "\n")
+        args.out.save(document)
 
 
 if __name__ == "__main__":
-    main()
+    try:
+        main()
+    except KeyboardInterrupt:  # It has stopped the pool on its way here.
+        sys.exit(130)

@@ -11,10 +11,8 @@ import argparse
 import contextlib
 import dataclasses
 import functools
-import json
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -25,6 +23,7 @@ from jaxtyping import Array, Float, PyTree
 
 from benchmarks.report import markdown_table
 from moe_jax import Routing
+from moe_jax.bench.output import end_on_ctrl_c, has_keys, output_argument
 from moe_jax.bench.timing import microseconds, rotated
 from moe_jax.parallel import CombineInput, Dispatcher, LowLatency, Normal
 
@@ -202,7 +201,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         choices=["dense", "ragged"],
         help="default: dense for normal, ragged for low_latency",
     )
-    parser.add_argument("--out", type=Path, help="a JSON file, rewritten after each case")
+    output = output_argument(has_keys("device", "hidden", "cases"))
+    parser.add_argument("--out", type=output, help="a JSON file, saved after each case")
     args = parser.parse_args(argv)
 
     cases = [Case(Normal(transport=t), args.normal_tokens) for t in args.transports or ["dense"]]
@@ -217,7 +217,7 @@ def main(argv: Sequence[str] | None = None) -> int:
                 "hidden": args.hidden,
                 "cases": results,
             }
-            args.out.write_text(json.dumps(report, indent=1))
+            args.out.save(report, finished=len(results) == len(cases))
 
     header = ["Dispatcher", "Transport", "Tokens", "Rows", "Pack, µs", "Unpack, µs", "Copy, µs"]
     cells = [[f"{v:.2f}" if isinstance(v, float) else str(v) for v in r.values()] for r in results]
@@ -226,4 +226,5 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 if __name__ == "__main__":
+    end_on_ctrl_c()
     sys.exit(main())

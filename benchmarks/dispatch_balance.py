@@ -14,6 +14,7 @@ import numpy as np
 from jaxtyping import Int
 
 from benchmarks.report import markdown_table
+from moe_jax.bench.choices import recording
 from moe_jax.parallel import Placement, rebalance
 
 _GRANITE = Path(__file__).parent / "data/granite_routing.npz"
@@ -30,11 +31,14 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("--routing", type=Path, default=_GRANITE, help="ids [layers, tokens, k]")
+    parser.add_argument("--routing", default=_GRANITE, help="ids [layers, tokens, k]")
     parser.add_argument("--ranks", type=int, default=8, help="default: %(default)s")
     parser.add_argument("--spare", type=int, default=8, help="default: %(default)s")
     args = parser.parse_args(argv)
-    layers = np.load(args.routing)["ids"].astype(np.int32)
+    try:
+        layers = recording(args.routing).astype(np.int32)
+    except ValueError as error:
+        parser.error(str(error))
     experts, half = int(layers.max()) + 1, layers.shape[1] // 2
 
     def placed(counted: Int[np.ndarray, "T k"]) -> Placement:

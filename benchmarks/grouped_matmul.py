@@ -10,7 +10,6 @@ import argparse
 import functools
 import sys
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import NamedTuple
 
 import jax
@@ -24,7 +23,8 @@ from moe_jax.bench.cases import SHAPES, TOLERANCE, Case
 from moe_jax.bench.choices import choices
 from moe_jax.bench.layer import RAGGED_DOT, normal
 from moe_jax.bench.options import add_case_options, chosen_cases
-from moe_jax.bench.results import OURS, Measurement, Results, versions
+from moe_jax.bench.output import end_on_ctrl_c, output_argument
+from moe_jax.bench.results import OURS, Measurement, Results, is_results, versions
 from moe_jax.bench.timing import seconds_for
 from moe_jax.bench.trial import Work, compile_all, measure
 
@@ -87,7 +87,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     add_case_options(parser)
     parser.add_argument("--backend", default="auto", help="default: %(default)s")
-    parser.add_argument("--out", type=Path, help="a JSON file, rewritten after each case")
+    parser.add_argument(
+        "--out", type=output_argument(is_results), help="a JSON file, saved after each case"
+    )
     args = parser.parse_args(argv)
 
     cases = chosen_cases(args, ["bf16"], _SHAPES, _TOKENS)
@@ -100,7 +102,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     for key, trial in compile_all(works).items():
         results.measurements[key] = measure(trial)
         if args.out:
-            results.save(args.out)
+            args.out.save(results.document(), finished=len(results.measurements) == len(works))
 
     rows = []
     for case in cases:
@@ -112,4 +114,5 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 if __name__ == "__main__":
+    end_on_ctrl_c()
     sys.exit(main())

@@ -9,15 +9,14 @@ KL divergence from bf16's predictions, which luck cannot make negative, is the s
 """
 
 import argparse
-import json
 import sys
-from pathlib import Path
 
 import jax
 import numpy as np
 from jaxtyping import Array, Float, Int
 
 from benchmarks.report import markdown_table
+from moe_jax.bench.output import end_on_ctrl_c, has_keys, output_argument
 from moe_jax.bench.results import versions
 from notebooks.granite import MODEL, Granite
 
@@ -77,7 +76,8 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("--backend", default="auto", help="default: %(default)s")
-    parser.add_argument("--out", type=Path, help="a JSON file for the figures")
+    is_own = has_keys("model", "device", "backend", "versions", "tokens", "schemes")
+    parser.add_argument("--out", type=output_argument(is_own), help="a JSON file for the figures")
     args = parser.parse_args()
 
     model = Granite(backend=args.backend)
@@ -106,8 +106,9 @@ def main() -> None:
     if args.out:
         machine = {"device": device, "backend": args.backend, "versions": versions("flax")}
         document = {"model": MODEL, **machine, "tokens": len(targets), "schemes": results}
-        args.out.write_text(json.dumps(document, indent=1) + "\n")
+        args.out.save(document)
 
 
 if __name__ == "__main__":
+    end_on_ctrl_c()
     main()

@@ -8,12 +8,10 @@ Flax layer for one token of qwen3-30b in bfloat16.
 
 import argparse
 import functools
-import json
 import math
 import sys
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
@@ -24,9 +22,10 @@ from jaxtyping import Array, Float, PyTree
 
 from benchmarks.report import markdown_table
 from moe_jax import Experts, MoE, Routing, route
-from moe_jax.backends.mosaic import MOSAIC
+from moe_jax.backends import mosaic
 from moe_jax.bench.cases import SHAPES, TOLERANCE, Case
 from moe_jax.bench.layer import normal
+from moe_jax.bench.output import end_on_ctrl_c, output_argument
 from moe_jax.bench.results import Measurement, describe, versions
 from moe_jax.bench.timing import Step, microseconds, rotated, with_few_outputs
 from moe_jax.device import device_of
@@ -64,7 +63,7 @@ def _route_and_sort(rule: str, bias: Array | None, logits: Float[Array, "T E"]) 
     routing = _route(rule, "mosaic", bias, logits)
     shapes = (_EXPERTS, 2, 2048, 7168), (_EXPERTS, 7168, 2048)
     experts = Experts(*(jax.ShapeDtypeStruct(shape, jnp.bfloat16) for shape in shapes))
-    return routing, MOSAIC.steps.sort(routing.ids, experts)
+    return routing, mosaic.load().steps.sort(routing.ids, experts)
 
 
 def _route_in_numpy(logits: np.ndarray, bias: np.ndarray | None, top_k: int) -> Routing:
@@ -155,15 +154,23 @@ def _measure(job: Job, launch: Callable[[], list[PyTree]]) -> Measurement:
     return Measurement(round(microseconds(launch) / len(job.batches), 2), error)
 
 
+def _is_own(document: dict[str, Any]) -> bool:
+    """A comparison's results have the same keys, but their rows have no names."""
+    match document:
+        case {"device": _, "versions": _, "measurements": [{"name": _}, *_]}:
+            return True
+    return False
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("--out", type=Path, help="a JSON file for the results")
+    parser.add_argument("--out", type=output_argument(_is_own), help="a JSON file for the results")
     args = parser.parse_args(argv)
     device = device_of(jnp.zeros(()))
-    if not device.is_hopper:
-        parser.error(f"this needs a Hopper GPU, and the device is {device.kind}")
+    if obstacle := mosaic.device_obstacle(device):
+        parser.error(f"this {obstacle}")
 
     # All compiling ends before any timing starts, since it may use the device.
     with ThreadPoolExecutor() as pool:
@@ -182,11 +189,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     if args.out:
         rows = [{"name": name, **figures._asdict()} for name, figures in found.items()]
         document = {"device": device.kind, "versions": versions(), "measurements": rows}
-        args.out.write_text(json.dumps(document, indent=1) + "\n")
+        args.out.save(document)
     cells = [[name, one.failure or f"{one.microseconds:.1f}"] for name, one in found.items()]
     print(markdown_table(["Step", "µs"], cells))
     return int(any(one.failure for one in found.values()))
 
 
 if __name__ == "__main__":
+    end_on_ctrl_c()
     sys.exit(main())

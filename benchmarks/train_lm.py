@@ -7,7 +7,6 @@ two seeds. Backends agree if their curves are closer than one backend's are from
 """
 
 import argparse
-import json
 import sys
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -23,6 +22,7 @@ from jaxtyping import Array, Float, Int
 from benchmarks.report import markdown_table
 from moe_jax import MoE
 from moe_jax.bench.options import positive
+from moe_jax.bench.output import end_on_ctrl_c, has_keys, output_argument
 from moe_jax.bench.results import versions
 from moe_jax.bench.trial import UNTUNED
 
@@ -121,7 +121,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     add("--backends", nargs="+", default=["mosaic", "xla"], help="default: mosaic xla")
     add("--steps", type=positive, default=300, help="default: %(default)s")
     add("--batch", type=positive, default=16, help="sequences in a step (default: %(default)s)")
-    add("--out", type=Path, help="a JSON file for the curves")
+    output = output_argument(has_keys("device", "versions", "batch", "seeds", "losses"))
+    add("--out", type=output, help="a JSON file for the curves")
     args = parser.parse_args(argv)
 
     try:
@@ -143,9 +144,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         losses = {name: curve.astype(float).round(4).tolist() for name, curve in curves.items()}
         machine = {"device": jax.devices()[0].device_kind, "versions": versions("flax")}
         document = {**machine, "batch": args.batch, "seeds": _SEEDS, "losses": losses}
-        args.out.write_text(json.dumps(document) + "\n")
+        args.out.save(document, indent=None)
     return int(not all(gap <= noise for gap in gaps.values()))
 
 
 if __name__ == "__main__":
+    end_on_ctrl_c()
     sys.exit(main())

@@ -8,12 +8,15 @@ The wheel is 46 MiB. This makes a small copy that serves as well:
 import argparse
 import functools
 import importlib.util
+import io
 import sys
 import zipfile
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
 from typing import Any
 from unittest import mock
+
+from moe_jax.files import is_stream, user_path, write_whole
 
 VERSION = "1.0.1"
 TUNING = "sglang.srt.layers.moe.moe_runner.triton_utils.fused_moe_triton_config"
@@ -37,10 +40,15 @@ def _used_members(wheel: zipfile.ZipFile) -> list[str]:
 
 
 def trim(wheel: zipfile.ZipFile, target: Path) -> None:
-    members = _used_members(wheel)
-    with zipfile.ZipFile(target, "w", zipfile.ZIP_DEFLATED) as archive:
+    members, content = _used_members(wheel), io.BytesIO()
+    if not is_stream(target) and target.exists() and target.stat().st_size:
+        with zipfile.ZipFile(target) as old:
+            if set(old.namelist()) != set(members):
+                raise ValueError(f"{target} exists, and is no trimmed wheel")
+    with zipfile.ZipFile(content, "w", zipfile.ZIP_DEFLATED) as archive:
         for name in members:
             archive.writestr(name, wheel.read(name))
+    write_whole(target, content.getvalue())
 
 
 def unpack(path: Path, root: Path) -> None:
@@ -98,8 +106,8 @@ def main() -> None:
     parser.add_argument("target", type=Path)
     args = parser.parse_args()
     try:
-        with zipfile.ZipFile(args.wheel) as wheel:
-            trim(wheel, args.target)
+        with zipfile.ZipFile(user_path(args.wheel)) as wheel:
+            trim(wheel, user_path(args.target))
     except (OSError, ValueError, zipfile.BadZipFile) as error:
         parser.error(f"cannot trim {args.wheel}: {error}")
 
