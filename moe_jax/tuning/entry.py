@@ -24,8 +24,14 @@ class Workload(NamedTuple):
 
     def __str__(self) -> str:
         sizes = f"H={self.hidden} I={self.intermediate} E={self.experts}"
-        form = " ".join(filter(None, ["" if self.gated else "ungated", self.dtype, self.scheme]))
-        return f"{sizes} {form} with {self.backend} on {self.device}"
+        words = filter(None, ["" if self.gated else "ungated", self.dtype, self.scheme])
+        form = " ".join(map(_visible, words))
+        return f"{sizes} {form} with {_visible(self.backend)} on {_visible(self.device)}"
+
+
+def _visible(name: str) -> str:
+    """A pasted name may differ from the right one only by a space that looks like any other."""
+    return name if name.isprintable() and name == name.strip() else repr(name)
 
 
 def workload_of(x: Array, experts: Experts, backend: str, *, gated: bool) -> Workload:

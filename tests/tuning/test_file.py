@@ -1,3 +1,4 @@
+import re
 from pathlib import Path
 
 import pytest
@@ -5,6 +6,7 @@ import pytest
 from moe_jax import Tiling, Tuning
 from moe_jax.tuning.entry import Entry, Workload
 from moe_jax.tuning.file import add_entries
+from moe_jax.tuning.record import tiling_for
 from tests.limits import disk_with_room_for
 from tests.tuning.tunable import entry, tuning
 
@@ -45,6 +47,12 @@ def test_a_new_entry_replaces_only_that_of_the_same_call(path):
     assert Tuning.load(path) == tuning(HELD[0], *new)
     assert path.stat().st_mode & 0o777 == 0o640
     assert set(path.parent.iterdir()) == {path, link}
+
+
+@pytest.mark.parametrize("device", ["NVIDIA\xa0H100", " NVIDIA H100"])
+def test_a_name_that_only_looks_right_is_spelt_out_in_the_warning(device):
+    with pytest.warns(UserWarning, match=re.escape(f"on {device!r}")):
+        tiling_for(tuning(entry(16, 3, device=device)), QWEN, 16, 3)
 
 
 def test_an_unknown_users_home_is_named():
