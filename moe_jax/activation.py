@@ -23,6 +23,7 @@ class Activation:
         alpha: with `limit`, gpt-oss's form G′·σ(alpha·G′)·(U′ + 1), where G′ = min(G, limit).
         limit: clips U to U′ in ±limit and caps the gate, as `clamp` says. Gated silu only.
         clamp: "after" gives min(silu(G), limit)·U′ and "before" gives silu(G′)·U′.
+        softcaps: (a, b) give a·tanh(G/a)·σ(G)·b·tanh(U/b), as in Kimi-K3. Gated silu only.
     """
 
     name: str = "silu"
@@ -31,12 +32,15 @@ class Activation:
     alpha: float | None = None
     limit: float | None = None
     clamp: Literal["after", "before"] = "after"
+    softcaps: tuple[float, float] | None = None
 
     def __post_init__(self) -> None:
         if self.name not in _NAMES:
             raise ValueError(f"Unknown activation {self.name!r}. Known: {', '.join(_NAMES)}.")
         if self.clamp not in ("after", "before"):
             raise ValueError(f"clamp={self.clamp!r} must be 'after' or 'before'.")
+        if self.softcaps is not None:
+            self._check_softcaps(self.softcaps)
         if self.limit is None:
             if self.alpha is not None or self.clamp != "after":
                 given = f"clamp={self.clamp!r}" if self.alpha is None else f"alpha={self.alpha}"
@@ -47,6 +51,12 @@ class Activation:
             )
         elif not self.limit > 0:
             raise ValueError(f"limit={self.limit} must be positive.")
+
+    def _check_softcaps(self, caps: tuple[float, float]) -> None:
+        if not (isinstance(caps, tuple) and len(caps) == 2 and all(0 < c < math.inf for c in caps)):
+            raise ValueError(f"softcaps={caps!r} must be a tuple of two positive finite numbers.")
+        if self.name != "silu" or not self.gated or self.limit is not None:
+            raise ValueError(f"softcaps={caps} needs gated silu with no limit.")
 
 
 def as_activation(activation: str | Activation) -> Activation:
@@ -69,6 +79,9 @@ def activate(
     if not activation.gated:
         return _nonlinearity(activation.name, parts[0], curves)
     gate, up = parts
+    if activation.softcaps is not None:
+        a, b = activation.softcaps
+        return a * jnp.tanh(gate / a) * curves.sigmoid(gate) * (b * jnp.tanh(up / b))
     if limit is None:
         return _nonlinearity(activation.name, gate, curves) * up
     up = _at_most(jnp.where(up < -limit, -limit, up), limit)

@@ -20,6 +20,7 @@ ACTIVATIONS = {
     "gpt_oss": Activation(alpha=1.702, limit=1.5),
     "clamp_after": Activation(limit=0.75),
     "clamp_before": Activation(limit=0.75, clamp="before"),
+    "softcaps": Activation(softcaps=(0.75, 1.5)),
     "plain_silu": Activation(gated=False),
     "plain_gelu": Activation("gelu", gated=False),
     "plain_relu2": Activation("relu2", gated=False),

@@ -79,6 +79,9 @@ def _activate(activation: Activation, h: Float[Array, "parts ..."]) -> Array:
     if not activation.gated:
         return function(h[0])
     gate, up, limit = h[0], h[1], activation.limit
+    if activation.softcaps is not None:
+        a, b = activation.softcaps
+        return a * b * jnp.tanh(gate / a) * jnp.tanh(up / b) * jax.nn.sigmoid(gate)
     if limit is None:
         return function(gate) * up
     up = jnp.clip(up, -limit, limit)

@@ -35,6 +35,7 @@ FORMULAS = {
     ),
     "clamp_after": lambda h: silu(h[0]).clip(max=0.75) * h[1].clip(-0.75, 0.75),
     "clamp_before": lambda h: silu(h[0].clip(max=0.75)) * h[1].clip(-0.75, 0.75),
+    "softcaps": lambda h: 0.75 * np.tanh(h[0] / 0.75) * sigmoid(h[0]) * 1.5 * np.tanh(h[1] / 1.5),
     "plain_silu": silu,
     "plain_gelu": gelu,
     "plain_relu2": lambda h: h.clip(0) ** 2,

@@ -92,6 +92,8 @@ def test_bad_input_is_named(arguments, options, message):
         ({"name": "gelu", "limit": 7}, "needs gated silu"),
         ({"gated": False, "limit": 7}, "needs gated silu"),
         ({"limit": -1}, "must be positive"),
+        ({"softcaps": (4, 0)}, "two positive finite numbers"),
+        ({"softcaps": (4, 25), "limit": 7}, "gated silu with no limit"),
     ],
 )
 def test_an_activation_refuses_settings_that_it_would_ignore(settings, message):

@@ -18,7 +18,13 @@ _TANH_CUBIC = tl.constexpr(0.044715)
 def gated(gate: tl.tensor, up: tl.tensor, activation: tl.constexpr) -> tuple:
     """A gated activation, and its slopes along the gate and along up."""
     limit: tl.constexpr = activation.limit
-    if limit is None:
+    if activation.softcaps is not None:
+        bounded, bounded_slope = _softcap(gate, activation.softcaps[0])
+        share = tl.sigmoid(gate)
+        value, slope = bounded * share, share * (bounded_slope + bounded * (1 - share))
+        up, up_slope = _softcap(up, activation.softcaps[1])
+        up_slope *= value
+    elif limit is None:
         value, slope = curve(gate, activation)
         up_slope = value
     else:
@@ -56,6 +62,13 @@ def curve(h: tl.tensor, activation: tl.constexpr) -> tuple:
         positive = tl.where(h < 0, 0.0, h)
         value, slope = positive * positive, 2 * positive
     return value, slope
+
+
+@triton.jit
+def _softcap(h: tl.tensor, cap: tl.constexpr) -> tuple:
+    """cap·tanh(h/cap) and its slope."""
+    tanh = 2 * tl.sigmoid(h * (2 / cap)) - 1
+    return cap * tanh, 1 - tanh * tanh
 
 
 @triton.jit

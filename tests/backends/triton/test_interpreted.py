@@ -50,7 +50,9 @@ def test_both_passes_with_biases_and_skipped_slots(shape, activation, options):
     assert_conforms(layer, backend="triton", activation=activation, **options)
 
 
-@pytest.mark.parametrize("name", ["gelu_tanh", "relu2", "gpt_oss", "clamp_after", "clamp_before"])
+@pytest.mark.parametrize(
+    "name", ["gelu_tanh", "relu2", "gpt_oss", "clamp_after", "clamp_before", "softcaps"]
+)
 def test_activations_and_their_slopes(name):
     layer = random_layer(9, 8, 16, 1, 1)
     assert_conforms(layer, backend="triton", activation=ACTIVATIONS[name], weight_on_input=True)
