@@ -1,18 +1,22 @@
 """The weights of a layer's experts, and the shapes they may come in."""
 
 import dataclasses
+from typing import TypeVar, cast
 
 import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
+from moe_jax.exporting import register_record
 from moe_jax.quant.array import QuantizedArray, with_parts
+from moe_jax.quant.sharding import BIAS, reshape_rows
 
 Matrices = Array | QuantizedArray
+Operand = TypeVar("Operand", bound=Matrices)
 
 
-@jax.tree_util.register_dataclass
+@register_record
 @dataclasses.dataclass(frozen=True)
 class Experts:
     """E two-layer MLPs, each matrix stored as [outputs, inputs].
@@ -47,6 +51,17 @@ def as_dense(matrices: Matrices, dtype: jnp.dtype) -> Array:
     return matrices.astype(dtype)
 
 
+def without_bare_fp8(array: Operand) -> Operand:
+    """An array of 8-bit floats as bfloat16, which holds each exactly; anything else as it is.
+
+    JAX promotes fp8 to nothing, and the loops over experts, which move it as bytes, would lose its
+    gradient.
+    """
+    if isinstance(array, QuantizedArray) or is_plain_float(array.dtype):
+        return array
+    return cast(Operand, array.astype(jnp.bfloat16))
+
+
 def in_parts(experts: Experts, *, gated: bool) -> Experts:
     """The experts with w13 as [E, parts, I, H] and b13 as [E, parts, I].
 
@@ -54,10 +69,10 @@ def in_parts(experts: Experts, *, gated: bool) -> Experts:
     """
     count, hidden, inner = experts.w2.shape
     form = (count, 2 if gated else 1, inner)
-    b13 = None if experts.b13 is None else experts.b13.reshape(form)
+    b13 = None if experts.b13 is None else reshape_rows(experts.b13, form, BIAS)
     if isinstance(experts.w13, QuantizedArray):
         return dataclasses.replace(experts, w13=with_parts(experts.w13, form[1]), b13=b13)
-    return dataclasses.replace(experts, w13=experts.w13.reshape(*form, hidden), b13=b13)
+    return dataclasses.replace(experts, w13=reshape_rows(experts.w13, (*form, hidden)), b13=b13)
 
 
 def cast_matrices(experts: Experts, dtype: jnp.dtype) -> Experts:

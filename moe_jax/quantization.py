@@ -10,10 +10,18 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array
 
-from moe_jax.experts import Experts, Matrices, as_dense, check_experts, check_fit, is_plain_float
-from moe_jax.quant.array import QuantizedArray, with_input_scale
+from moe_jax.experts import Experts, Matrices, check_experts, check_fit, is_plain_float
+from moe_jax.quant.array import (
+    QuantizedArray,
+    splits_of_codes,
+    values_of,
+    with_gradient,
+    with_input_scale,
+    with_source,
+)
 from moe_jax.quant.loop import map_stack
 from moe_jax.quant.schemes import check_extras, scale_block
+from moe_jax.quant.sharding import BIAS, keeping_splits, reshape_rows
 from moe_jax.quant.weights import quantize_matrices
 
 
@@ -27,13 +35,15 @@ def quantize(
 ) -> Experts:
     """Round w13 and w2 to the nearest values of a scheme. Biases stay as they are.
 
-    Gated w13 comes back as [E, 2, I, H], and gate and up never share a scale.
+    Gated w13 comes back as [E, 2, I, H], and gate and up never share a scale. Experts that are
+    split over a mesh stay split.
 
     Args:
-        scheme: "fp8_tensor", "fp8_channel", "fp8_block", "int8_channel" or "int8_block", which
-            round activations too, or the weight-only "int8_w8a16", "int4_w4a16" or "mxfp4".
-        group_size: how many inputs share a weight-only scale: 32, 64, 128, 256, or -1 for a
-            whole row. None means a whole row for int8, 128 for int4 and 32 for MXFP4.
+        scheme: "fp8_tensor", "fp8_channel", "fp8_block", "int8_channel", "int8_block", "int4_w4a8"
+            or "mxfp4_w4a8", which round activations too, or the weight-only "int8_w8a16",
+            "int4_w4a16", "mxfp4" or "nvfp4".
+        group_size: how many inputs share a scale in the integer schemes with groups: 32, 64, 128,
+            256, or -1 for a whole row. None means a whole row for int8 and 128 for int4.
         zero_points: give each group of a weight-only integer scheme its own offset.
         input_scales: for fp8_tensor, static scales of the inputs of w13 and of w2, each the
             largest magnitude expected divided by 448. None scales every call by its own.
@@ -54,11 +64,15 @@ def quantize(
         if not isinstance(input_scales, tuple | list) or len(input_scales) != 2:
             raise ValueError(f"input_scales must be a pair, for w13 and w2, not {input_scales!r}.")
         pair = list(map(with_input_scale, pair, input_scales))
-    return Experts(pair[0], pair[1], experts.b13, experts.b2)
+    w13, w2 = map(with_source, pair, cast(list[Array], [experts.w13, experts.w2]))
+    return Experts(w13, w2, experts.b13, experts.b2)
 
 
 def dequantize(experts: Experts, dtype: DTypeLike = jnp.float32) -> Experts:
-    """The experts with w13 and w2 as plain arrays of `dtype`, and gated w13 as [E, 2, I, H]."""
+    """The experts with w13 and w2 as plain arrays of `dtype`, and gated w13 as [E, 2, I, H].
+
+    The gradient of `dequantize(quantize(experts, ...))` passes straight through to the experts.
+    """
     if not is_plain_float(dtype):
         raise TypeError(f"dtype is {jnp.dtype(dtype)}; it must be a float of 16 bits or more.")
     check_experts(experts)
@@ -66,9 +80,16 @@ def dequantize(experts: Experts, dtype: DTypeLike = jnp.float32) -> Experts:
     return _in_stored_form(dataclasses.replace(experts, w13=w13, w2=w2))
 
 
-@functools.partial(jax.jit, static_argnames="dtype")
 def _to_dense(matrices: Matrices, dtype: jnp.dtype) -> Array:
-    return map_stack(lambda expert: as_dense(expert, dtype), matrices)
+    if isinstance(matrices, QuantizedArray):
+        return with_gradient(_expanded(matrices, dtype), matrices)
+    return jnp.asarray(matrices).astype(dtype)
+
+
+@functools.partial(jax.jit, static_argnames="dtype")
+def _expanded(matrices: QuantizedArray, dtype: jnp.dtype) -> Array:
+    every = functools.partial(map_stack, functools.partial(values_of, dtype=dtype))
+    return keeping_splits(every, matrices, splits_of_codes(matrices))
 
 
 def _in_stored_form(experts: Experts) -> Experts:
@@ -77,6 +98,6 @@ def _in_stored_form(experts: Experts) -> Experts:
     check_fit(jnp.empty((0, *experts.w2.shape[1:2])), experts, gated=gated)
     count, hidden, inner = experts.w2.shape
     form = (count, 2, inner) if gated else (count, inner)
-    b13 = None if experts.b13 is None else experts.b13.reshape(form)
-    w13 = cast(Array, experts.w13).reshape(*form, hidden)
+    b13 = None if experts.b13 is None else reshape_rows(experts.b13, form, BIAS)
+    w13 = reshape_rows(cast(Array, experts.w13), (*form, hidden))
     return dataclasses.replace(experts, w13=w13, b13=b13)

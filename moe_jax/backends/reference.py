@@ -16,9 +16,10 @@ from jaxtyping import Array, Float, Int
 
 from moe_jax.activation import Activation
 from moe_jax.backends.base import Backend, Options
-from moe_jax.experts import Experts, Matrices, as_dense
+from moe_jax.experts import Experts, Matrices, as_dense, without_bare_fp8
 from moe_jax.quant.activations import quantize_rows, round_rows
 from moe_jax.quant.array import QuantizedArray, with_input_scale
+from moe_jax.quant.codes import amax, finite_part
 from moe_jax.quant.loop import as_bytes, from_bytes, map_stack
 from moe_jax.quant.schemes import SCHEMES, is_per_tensor
 from moe_jax.routing.record import Routing
@@ -27,8 +28,8 @@ _einsum = functools.partial(jnp.einsum, precision=jax.lax.Precision.HIGHEST)
 
 
 def _layer(x: Float[Array, "T H"], routing: Routing, experts: Experts, options: Options) -> Array:
-    indices = jnp.arange(len(experts.w2))
-    is_routed = (routing.ids[..., None] == indices).any((1, 2))
+    indices = jnp.arange(len(experts.w2), dtype=routing.ids.dtype)
+    is_routed = (routing.ids[..., None] == indices[None, None]).any((1, 2))
     tokens = _rounded(_only(is_routed[:, None], x), experts.w13)
 
     def activations(index: Array, expert: Experts) -> Float[Array, "T #k I"]:
@@ -40,7 +41,7 @@ def _layer(x: Float[Array, "T H"], routing: Routing, experts: Experts, options: 
         h = h[:, :, None]  # A token's slots differ only by their weight.
         if not options.weight_on_input:
             return _only(is_mine[..., None], _activate(options.activation, h))
-        weights = _only(chosen, routing.weights)[..., None]
+        weights = _only(chosen, routing.weights)[None, ..., None]
         return _only(chosen[..., None], _activate(options.activation, h * weights))
 
     @jax.checkpoint
@@ -49,7 +50,7 @@ def _layer(x: Float[Array, "T H"], routing: Routing, experts: Experts, options: 
         a = _rounded(activations(index, expert), expert.w2)
         y = _einsum("tki,hi->tkh", a, _only(chosen.any(), expert.w2))
         if expert.b2 is not None:
-            y += _only(chosen.any(), expert.b2)
+            y += _only(chosen.any(), expert.b2)[None, None]
         if not options.weight_on_input:
             y *= _only(chosen, routing.weights)[..., None]
         y = _only(chosen[..., None], y)
@@ -58,7 +59,7 @@ def _layer(x: Float[Array, "T H"], routing: Routing, experts: Experts, options: 
     w2 = experts.w2
     if isinstance(w2, QuantizedArray) and is_per_tensor(w2.scheme) and w2.input_scale is None:
         # One scale serves the activations of all experts, so it takes a pass of its own.
-        peaks = map_stack(lambda step: jnp.abs(activations(*step)).max(), (indices, experts))
+        peaks = map_stack(lambda step: amax(finite_part(activations(*step))), (indices, experts))
         scale = quantize_rows(jax.lax.stop_gradient(peaks)[None], w2)[1]
         experts = dataclasses.replace(experts, w2=with_input_scale(w2, scale))
 
@@ -103,7 +104,7 @@ def _matmul(
     precision: jax.lax.PrecisionLike,
 ) -> Float[Array, "M N"]:
     del precision  # Nothing is more precise than what is done anyway.
-    row = jnp.arange(len(lhs))[:, None]
+    rhs, row = without_bare_fp8(rhs), jnp.arange(len(lhs), dtype=bounds.dtype)[:, None]
     rows = _rounded(_only((bounds[0] <= row) & (row < bounds[-1]), lhs), rhs)
 
     @jax.checkpoint

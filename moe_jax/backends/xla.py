@@ -16,13 +16,14 @@ from jaxtyping import Array, Float, Int
 from moe_jax.activation import activate
 from moe_jax.backends.base import Backend, Options, layer_precision
 from moe_jax.device import device_of
-from moe_jax.experts import Experts, Matrices, as_dense
+from moe_jax.experts import Experts, Matrices, as_dense, without_bare_fp8
 from moe_jax.plan import (
     Plan,
     balanced_block_size,
     group_of,
     make_plan,
     permute,
+    sum_dtype,
     take_rows,
     unpermute,
 )
@@ -48,7 +49,7 @@ def xla_layer(
         rows, weights = block
         h = affine(rows, *expert)  # [B, parts, I]
         if weights is not None:
-            h *= weights[:, None, None]
+            h *= weights[:, None, None].astype(h.dtype)
         return activate(options.activation, jnp.unstack(h, axis=1)).astype(x.dtype)
 
     def down(rows: Array, expert: tuple[Matrices, Array | None]) -> Array:
@@ -71,6 +72,8 @@ def _matmul(
     dtype: jnp.dtype,
     precision: jax.lax.PrecisionLike,
 ) -> Float[Array, "M N"]:
+    lhs, rhs = without_bare_fp8(lhs), without_bare_fp8(rhs)
+
     def product(rows: Array, matrix: Matrices) -> Array:
         matrix = matrix if transpose_rhs else as_dense(matrix, lhs.dtype).T
         return (
@@ -90,9 +93,9 @@ def _affine(
     precision: jax.lax.PrecisionLike,
 ) -> Float[Array, "B ... N"]:
     """Rows times one expert's [..., N, K], summed in at least float32."""
-    wide = jnp.promote_types(dtype, jnp.float32)
+    wide = sum_dtype(dtype)
     out = jnp.inner(rows, as_dense(matrix, dtype), precision=precision, preferred_element_type=wide)
-    return out if bias is None else out + bias
+    return out if bias is None else out + bias[None].astype(wide)
 
 
 def _rounded_for(matrices: Matrices, rows: Float[Array, "P K"], plan: Plan) -> Float[Array, "P K"]:

@@ -1,32 +1,32 @@
-"""How the w8a8 schemes round the rows that go into a product."""
+"""How the w8a8 and w4a8 schemes round the rows that go into a product."""
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Float32, Shaped
+from jaxtyping import Array, Float
 
 from moe_jax.quant.array import QuantizedArray
 from moe_jax.quant.blocks import repeat_blocks
-from moe_jax.quant.codes import SMALLEST_AMAX, limit_of, to_operand, to_scaled_operand
-from moe_jax.quant.schemes import is_per_tensor
+from moe_jax.quant.codes import amax, finite_part, limit_of, to_operand
+from moe_jax.quant.gradients import straight_through
+from moe_jax.quant.rows import QuantizedRows, quantize_in_groups
+from moe_jax.quant.schemes import SCHEMES, is_per_tensor
 
 
-def quantize_rows(
-    x: Float[Array, "M K"], weights: QuantizedArray
-) -> tuple[Shaped[Array, "M K"], Float32[Array, "#M G"]]:
-    """Codes of the weights' 8-bit type, and the scales that multiply them.
+def quantize_rows(x: Float[Array, "M K"], weights: QuantizedArray) -> QuantizedRows:
+    """Codes of the scheme's 8-bit type, and the scales that multiply them.
 
-    Scales are [1, 1] for fp8_tensor, [M, 1] per channel, and [M, ⌈K/128⌉] in blocks.
+    Scales are [1, 1] for fp8_tensor, [M, ⌈K/128⌉] in blocks, and otherwise [M, 1].
     """
-    if not weights.rounds_activations:
+    x, dtype = x.astype(jnp.float32), SCHEMES[weights.scheme].operand
+    if dtype is None:
         raise ValueError(f"{weights.scheme} is weight-only: it does not quantise activations.")
-    x, dtype = x.astype(jnp.float32), weights.data.dtype
     if not is_per_tensor(weights.scheme):
-        return to_scaled_operand(x, (1, weights.block[1]), dtype)
+        return quantize_in_groups(x, _group_size(weights), dtype)
     if weights.input_scale is None:
-        scale = jnp.abs(x).max(initial=SMALLEST_AMAX) / limit_of(dtype)
+        scale = amax(finite_part(x)) / limit_of(dtype)
     else:
         scale = weights.input_scale.max()
-    return to_operand(x / scale, dtype), scale.reshape(1, 1)
+    return QuantizedRows(to_operand(x / scale, dtype), scale.reshape(1, 1))
 
 
 def round_rows(x: Float[Array, "M K"], weights: QuantizedArray) -> Float[Array, "M K"]:
@@ -37,15 +37,10 @@ def round_rows(x: Float[Array, "M K"], weights: QuantizedArray) -> Float[Array, 
     if not weights.rounds_activations:
         return x
     codes, scales = quantize_rows(*jax.lax.stop_gradient((x, weights)))
-    per_value = repeat_blocks(
-        scales, (1, weights.block[1]), x.shape
-    )  # [M, K], or [1, K] per tensor
-    return _straight_through(x.astype(jnp.float32), codes.astype(jnp.float32) * per_value)
+    per_value = repeat_blocks(scales, (1, _group_size(weights)), x.shape)  # [1, K] per tensor
+    return straight_through(x.astype(jnp.float32), codes.astype(jnp.float32) * per_value)
 
 
-@jax.custom_jvp
-def _straight_through(exact: Array, rounded: Array) -> Array:
-    return rounded
-
-
-_straight_through.defjvps(lambda tangent, *_: tangent, None)
+def _group_size(weights: QuantizedArray) -> int:
+    """How many values of a row share a scale. With w4a8 that is all, whatever the groups."""
+    return weights.matrix_shape[1] if weights.is_packed else weights.block[1]

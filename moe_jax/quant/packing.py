@@ -1,4 +1,4 @@
-"""Weight-only codes in the order in which the tensor cores take their A operand.
+"""Packed codes, in the order in which the tensor cores take their A operand.
 
 A matrix is cut into tiles of 16 rows by 64 columns, stored a column of tiles at a time. In a
 tile, lane 4r + c of a warp owns `bits` consecutive words, which hold 16 pairs of neighbours:
@@ -28,14 +28,15 @@ def pack(codes: Integer[Array, "... N K"], bits: int) -> UInt32[Array, "... K/64
     split = tiles.reshape(*stack, down, 2, 8, across, 8, 4, 2)
     lanes = jnp.moveaxis(split, _MATRIX_AXES, _PACKED_AXES)
     fields = lanes.reshape(*stack, across, down, 32 * bits, 16 // bits, 2).astype(jnp.uint32)
-    return (fields << _shifts(bits)).sum(axis=(-2, -1), dtype=jnp.uint32)
+    return (fields << _shifts(bits, fields.ndim)).sum(axis=(-2, -1), dtype=jnp.uint32)
 
 
 def unpack(
     words: UInt32[Array, "... K/64 N/16 32*bits"], bits: int, matrix_shape: tuple[int, int]
 ) -> UInt8[Array, "... N K"]:
     """The codes that `pack` was given."""
-    fields = ((words[..., None, None] >> _shifts(bits)) & (2**bits - 1)).astype(jnp.uint8)
+    shifted = words[..., None, None] >> _shifts(bits, words.ndim + 2)
+    fields = (shifted & (2**bits - 1)).astype(jnp.uint8)
     *stack, across, down, _ = words.shape
     lanes = fields.reshape(*stack, across, down, 8, 4, 2, 8, 2)
     split = jnp.moveaxis(lanes, _PACKED_AXES, _MATRIX_AXES)
@@ -43,6 +44,7 @@ def unpack(
     return split.reshape(*stack, down * TILE[0], across * TILE[1])[..., :rows, :columns]
 
 
-def _shifts(bits: int) -> UInt32[Array, "16/bits 2"]:
+def _shifts(bits: int, ndim: int) -> UInt32[Array, "... 16/bits 2"]:
     """Where in a word each half of each pair begins."""
-    return jnp.arange(0, 16, bits, dtype=jnp.uint32)[:, None] + jnp.array([0, 16], jnp.uint32)
+    pairs, halves = jnp.arange(0, 16, bits, dtype=jnp.uint32), jnp.array([[0, 16]], jnp.uint32)
+    return jnp.expand_dims(pairs[:, None] + halves, range(ndim - 2))

@@ -1,18 +1,34 @@
 """Taking in weights that were quantised elsewhere, in the layouts that SGLang and vLLM use."""
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, UInt8
 
-from moe_jax.quant.array import QuantizedArray, from_codes, with_input_scale
-from moe_jax.quant.blocks import grid_shape
+from moe_jax.quant.array import (
+    QuantizedArray,
+    codes_of,
+    from_codes,
+    leaf_axes,
+    sides_of,
+    splits_of_codes,
+    with_input_scale,
+)
+from moe_jax.quant.blocks import grid_shape, pad_to_blocks
 from moe_jax.quant.loop import map_stack
-from moe_jax.quant.schemes import SCHEMES, check_extras, scale_block
+from moe_jax.quant.schemes import SCHEMES, WHOLE_ROW, check_extras, scale_block, scheme_named
+from moe_jax.quant.sharding import PLAIN, Sides, keeping_splits, splits_of
 
-_SCALE_DTYPES = (jnp.float32, jnp.bfloat16, jnp.float16)
+_SCALE_DTYPES: dict[str | None, tuple[DTypeLike, ...]] = {  # By the kind of codes.
+    None: (jnp.float32, jnp.bfloat16, jnp.float16),
+    "integer": (jnp.float32, jnp.bfloat16, jnp.float16),
+    "mxfp4": (jnp.uint8,),
+    "nvfp4": (jnp.float8_e4m3fn,),
+}
+_MXFP4_SIDES = (-3, -2)
 
 
 def quantized_array(
@@ -23,6 +39,8 @@ def quantized_array(
     group_size: int | None = None,
     zero_points: ArrayLike | None = None,
     input_scale: ArrayLike | None = None,
+    matrix_scale: ArrayLike | None = None,
+    group_ids: ArrayLike | None = None,
 ) -> QuantizedArray:
     """Check and repack quantised matrices [..., N, K], where `...` is [E] or [E, 2].
 
@@ -33,86 +51,152 @@ def quantized_array(
         *_channel     fp8 or int8 [..., N, K]       [..., N] or [..., N, 1]
         *_block       fp8 or int8 [..., N, K]       [..., ⌈N/128⌉, ⌈K/128⌉]
         int8_w8a16    int8 or uint8 [..., N, K]     [..., N, G]; [..., N] for whole rows
-        int4_w4a16    uint8 [..., N, K/2]           the same
-        mxfp4         uint8 [..., N, K/32, 16]      uint8 exponents [..., N, K/32]
+        int4_*        uint8 [..., N, K/2]           the same
+        mxfp4*        uint8 [..., N, K/32, 16]      uint8 exponents [..., N, K/32]
+        nvfp4         uint8 [..., N, K/2]           float8_e4m3fn [..., N, ⌈K/16⌉]
+
+    The result's own `data` and `scales` are laid out otherwise. Its `unpacked()` gives these.
 
     Args:
         group_size: as for `quantize`, with the same defaults.
         zero_points: uint8, for unsigned data: shaped as the scales for int8, and two rows to a
             byte, [..., ⌈N/2⌉, G], for int4. None means 128 or 8.
         input_scale: fp8_tensor's static activation scale. Of several, the largest is kept.
+        matrix_scale: for nvfp4, the float [...] that multiplies all of a matrix's scales.
+        group_ids: for weight-only integers in activation order, each column's group, [..., K].
     """
-    data, scales = jnp.asarray(data), jnp.asarray(scales)
-    stack, matrix_shape = _logical_shape(data, scheme)
+    rule = scheme_named(scheme)
+    optional = {"zero_points": zero_points, "matrix_scale": matrix_scale, "group_ids": group_ids}
+    arrays = {"data": jnp.asarray(data), "scales": jnp.asarray(scales)}
+    arrays |= {name: jnp.asarray(value) for name, value in optional.items() if value is not None}
+    stack, matrix_shape = _logical_shape(arrays["data"], scheme)
     block = scale_block(scheme, matrix_shape, group_size)
     check_extras(scheme, zero_points=zero_points is not None, input_scale=input_scale is not None)
-    _check_dtype("data", data, scheme, _data_dtypes(scheme, zero_points is not None))
-    _check_dtype("scales", scales, scheme, (jnp.uint8,) if scheme == "mxfp4" else _SCALE_DTYPES)
+    if (matrix_scale is None) == (rule.codes == "nvfp4"):
+        raise ValueError(f"nvfp4 needs a matrix_scale, and no other scheme has one; got {scheme}.")
+    if group_ids is not None and (rule.codes != "integer" or rule.operand is not None):
+        raise ValueError(f"Only int8_w8a16 and int4_w4a16 have group_ids, not {scheme}.")
 
-    def as_grid(name: str, values: Array, grid: tuple[int, int]) -> Array:
-        """Trailing axes of length one may be left out."""
-        shape = (*stack, *grid)
+    down, across = grid_shape(matrix_shape, block)
+    forms: dict[str, tuple[tuple[int, ...], tuple[DTypeLike, ...]]] = {
+        "data": (arrays["data"].shape[len(stack) :], _data_dtypes(scheme, zero_points is not None)),
+        "scales": ((down, across), _SCALE_DTYPES[rule.codes]),
+        "zero_points": ((-(-down * rule.bits // 8), across), (jnp.uint8,)),
+        "matrix_scale": ((), _SCALE_DTYPES[None]),
+        "group_ids": (matrix_shape[1:], (jnp.int32,)),
+    }
+    for name, values in arrays.items():
+        each, dtypes = forms[name]
+        _check_dtype(name, values, scheme, dtypes)
+        shape = (*stack, *each)  # Trailing axes of length one may be left out.
         if shape not in (values.shape, (*values.shape, 1), (*values.shape, 1, 1)):
             raise ValueError(
                 f"{name} has shape {values.shape}, but {scheme} matrices {(*stack, *matrix_shape)} "
                 f"with a scale for every {block[0]}×{block[1]} values need {shape}."
             )
-        return values.reshape(shape)
-
-    down, across = grid_shape(matrix_shape, block)
-    scales = as_grid("scales", scales, (down, across))
-    offsets = None if zero_points is None else jnp.asarray(zero_points)
-    if offsets is not None:
-        _check_dtype("zero_points", offsets, scheme, (jnp.uint8,))
-        if scheme == "int4_w4a16":
-            paired = as_grid("zero_points", offsets, (-(-down // 2), across))
-            offsets = _nibbles(paired.mT).mT[..., :down, :]
-        offsets = as_grid("zero_points", offsets, (down, across))
-    array = _repack(data, scales, offsets, scheme, block)
+        arrays[name] = values.reshape(shape)
+    if group_ids is not None:
+        _check_group_ids(arrays["group_ids"], across)
+    array = _repack(arrays, scheme, block)
     return array if input_scale is None else with_input_scale(array, input_scale)
 
 
+def arguments_of(array: QuantizedArray) -> dict[str, Any]:
+    """The inverse of `quantized_array`."""
+    rule, (_, columns), (_, width) = SCHEMES[array.scheme], array.matrix_shape, array.block
+    unit = width if rule.codes == "mxfp4" else 8 // rule.bits
+    if columns % unit:
+        raise ValueError(
+            f"Unpacked {array.scheme} rows hold a multiple of {unit} values, and these have "
+            f"{columns}. Use to_dense()."
+        )
+    arguments: dict[str, Any] = {"scheme": array.scheme, **_unpack(array)}
+    if rule.is_packed:
+        arguments["group_size"] = width if width in rule.group_sizes else WHOLE_ROW
+    return arguments
+
+
 @functools.partial(jax.jit, static_argnames=("scheme", "block"))
-def _repack(
-    data: Array, scales: Array, zero_points: Array | None, scheme: str, block: tuple[int, int]
-) -> QuantizedArray:
-    def one_expert(arrays: tuple[Array, Array, Array | None]) -> QuantizedArray:
-        codes, scales, zero_points = arrays
-        if SCHEMES[scheme].operand is not None:
+def _repack(arrays: dict[str, Array], scheme: str, block: tuple[int, int]) -> QuantizedArray:
+    rule = SCHEMES[scheme]
+
+    def one_expert(arrays: dict[str, Array]) -> QuantizedArray:
+        codes, scales, zero_points = arrays["data"], arrays["scales"], arrays.get("zero_points")
+        if not rule.is_packed:
             scales = scales.astype(jnp.float32)
-        elif SCHEMES[scheme].bits == 4:
+        elif rule.bits == 4:
             codes = _nibbles(codes.reshape(*scales.shape[:-1], -1))
+            if zero_points is not None:
+                zero_points = _nibbles(zero_points.mT).mT[..., : scales.shape[-2], :]
         elif codes.dtype == jnp.int8:
             codes = (codes.astype(jnp.int16) + 128).astype(jnp.uint8)
-        return from_codes(codes, scales, zero_points, scheme, block)
+        matrix_scale = jax.tree.map(lambda a: a.astype(jnp.float32), arrays.get("matrix_scale"))
+        return from_codes(
+            codes, scales, zero_points, scheme, block, matrix_scale, arrays.get("group_ids")
+        )
 
-    return map_stack(one_expert, (data, scales, zero_points))
+    sides = _MXFP4_SIDES if rule.codes == "mxfp4" else PLAIN
+    splits = splits_of(arrays["data"], arrays["scales"].ndim - 2, sides)
+    return keeping_splits(functools.partial(map_stack, one_expert), arrays, splits, sides_of)
+
+
+@jax.jit
+def _unpack(array: QuantizedArray) -> dict[str, Array]:
+    is_mxfp4 = SCHEMES[array.scheme].codes == "mxfp4"
+
+    def one_expert(array: QuantizedArray) -> dict[str, Array]:
+        arrays = {name: getattr(array, name) for name in leaf_axes(array)}
+        data, zero_points = codes_of(array), array.zero_points
+        if array.bits == 4:
+            data, zero_points = jax.tree.map(_pairs, (data, zero_points))
+        if zero_points is not None:
+            arrays["zero_points"] = zero_points.mT
+        data = data.reshape(*data.shape[:-1], -1, 16) if is_mxfp4 else data
+        return arrays | {"data": data, "scales": array.scales.mT}
+
+    def sides(arrays: dict[str, Array]) -> list[Sides]:
+        known = {"data": _MXFP4_SIDES if is_mxfp4 else PLAIN, "scales": PLAIN, "zero_points": PLAIN}
+        return [known.get(name, (None, None)) for name in sorted(arrays)]
+
+    every = functools.partial(map_stack, one_expert) if array.ndim > 2 else one_expert
+    return keeping_splits(every, array, splits_of_codes(array), sides)
 
 
 def _nibbles(pairs: UInt8[Array, "... n"]) -> UInt8[Array, "... 2*n"]:
     return jnp.stack([pairs & 15, pairs >> 4], axis=-1).reshape(*pairs.shape[:-1], -1)
 
 
+def _pairs(nibbles: UInt8[Array, "... 2*n"]) -> UInt8[Array, "... n"]:
+    even = pad_to_blocks(nibbles, (1, 2))
+    return even[..., 0::2] | even[..., 1::2] << 4
+
+
 def _logical_shape(data: Array, scheme: str) -> tuple[tuple[int, ...], tuple[int, int]]:
     """The leading axes, and (N, K)."""
     shape = data.shape
-    if scheme == "mxfp4":
+    if SCHEMES[scheme].codes == "mxfp4":
         if data.ndim < 4 or shape[-1] != 16:
-            raise ValueError(f"data has shape {shape}, but mxfp4 needs [E, N, K/32, 16].")
+            raise ValueError(f"data has shape {shape}, but {scheme} needs [E, N, K/32, 16].")
         shape = (*shape[:-2], shape[-2] * 16)
     if len(shape) not in (3, 4) or 0 in shape:
         raise ValueError(
             f"data has shape {data.shape}; it must hold non-empty matrices [E, N, K] "
             "or [E, 2, N, K]."
         )
-    codes_per_byte = 2 if scheme in ("int4_w4a16", "mxfp4") else 1
-    return shape[:-2], (shape[-2], shape[-1] * codes_per_byte)
+    return shape[:-2], (shape[-2], shape[-1] * 8 // SCHEMES[scheme].bits)
+
+
+def _check_group_ids(group_ids: Array, groups: int) -> None:
+    low, high = group_ids.min(), group_ids.max()
+    if not isinstance(low, jax.core.Tracer) and not 0 <= low <= high < groups:
+        raise ValueError(f"group_ids run from {low} to {high}; the groups are 0 to {groups - 1}.")
 
 
 def _data_dtypes(scheme: str, has_zero_points: bool) -> tuple[DTypeLike, ...]:
     if scheme == "int8_w8a16" and not has_zero_points:
         return jnp.int8, jnp.uint8
-    return (SCHEMES[scheme].operand or jnp.uint8,)
+    rule = SCHEMES[scheme]
+    return (jnp.uint8 if rule.is_packed or rule.operand is None else rule.operand,)
 
 
 def _check_dtype(name: str, array: Array, scheme: str, allowed: tuple[DTypeLike, ...]) -> None:

@@ -17,15 +17,26 @@ class Scheme:
     Attributes:
         bits: of each code.
         span: what shares one scale.
-        operand: the 8-bit type of both operands of a w8a8 product; None if weight-only.
+        operand: the 8-bit type to which activations are rounded; None if weight-only. Where
+            `span` is not "group" (w8a8), the codes have this type too.
         group_sizes: those allowed when `span` is "group", the default first.
+        codes: what the codes of a group are. Both fp4 formats are e2m1, and differ in their scales.
     """
 
     bits: int
     span: Literal["tensor", "channel", "block", "group"]
     operand: DTypeLike | None = None
     group_sizes: tuple[int, ...] = ()
+    codes: Literal["integer", "mxfp4", "nvfp4"] | None = None
 
+    @property
+    def is_packed(self) -> bool:
+        """Whether the codes lie as `packing.pack` orders them, and not row by row."""
+        return self.span == "group"
+
+
+_INT4 = Scheme(4, "group", group_sizes=(128, 32, 64, 256, WHOLE_ROW), codes="integer")
+_MXFP4 = Scheme(4, "group", group_sizes=(32,), codes="mxfp4")
 
 SCHEMES = {
     "fp8_tensor": Scheme(8, "tensor", jnp.float8_e4m3fn),
@@ -33,10 +44,19 @@ SCHEMES = {
     "fp8_block": Scheme(8, "block", jnp.float8_e4m3fn),
     "int8_channel": Scheme(8, "channel", jnp.int8),
     "int8_block": Scheme(8, "block", jnp.int8),
-    "int8_w8a16": Scheme(8, "group", group_sizes=(WHOLE_ROW, 32, 64, 128, 256)),
-    "int4_w4a16": Scheme(4, "group", group_sizes=(128, 32, 64, 256, WHOLE_ROW)),
-    "mxfp4": Scheme(4, "group", group_sizes=(32,)),
+    "int8_w8a16": Scheme(8, "group", group_sizes=(WHOLE_ROW, 32, 64, 128, 256), codes="integer"),
+    "int4_w4a16": _INT4,
+    "mxfp4": _MXFP4,
+    "nvfp4": Scheme(4, "group", group_sizes=(16,), codes="nvfp4"),
+    "int4_w4a8": dataclasses.replace(_INT4, operand=jnp.float8_e4m3fn),
+    "mxfp4_w4a8": dataclasses.replace(_MXFP4, operand=jnp.float8_e4m3fn),
 }
+
+
+def scheme_named(name: str) -> Scheme:
+    if name not in SCHEMES:
+        raise ValueError(f"Unknown scheme {name!r}. The schemes are {', '.join(SCHEMES)}.")
+    return SCHEMES[name]
 
 
 def is_per_tensor(scheme: str | None) -> bool:
@@ -48,9 +68,7 @@ def scale_block(
     scheme: str, matrix_shape: tuple[int, int], group_size: int | None
 ) -> tuple[int, int]:
     """The rows and columns of an [N, K] matrix that share one scale."""
-    if scheme not in SCHEMES:
-        raise ValueError(f"Unknown scheme {scheme!r}. The schemes are {', '.join(SCHEMES)}.")
-    rule, (_, columns) = SCHEMES[scheme], matrix_shape
+    rule, (_, columns) = scheme_named(scheme), matrix_shape
     if rule.span != "group":
         if group_size is not None:
             raise ValueError(f"{scheme} has one scale per {rule.span} and takes no group_size.")

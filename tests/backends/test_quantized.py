@@ -7,7 +7,8 @@ import jax
 import numpy as np
 import pytest
 
-from moe_jax import Experts, Routing, dequantize, fused_moe, grouped_mlp, quantize
+from moe_jax import Experts, Routing, dequantize, fused_moe, grouped_matmul, grouped_mlp, quantize
+from moe_jax.runner.registry import backend_named
 from tests.backends.triton.marks import on_triton, skip_without_fp8
 from tests.layers import ACTIVATIONS, Layer, assert_close, in_float32, normal, on_gpu, random_layer
 from tests.stand_in import STAND_IN
@@ -20,6 +21,7 @@ W8A8 = {
     "int8_channel": {},
     "int8_block": {},
 }
+W4A8 = {"int4_w4a8": {}, "mxfp4_w4a8": {}}
 WEIGHT_ONLY = {
     "int8_w8a16": {},
     "int8_w8a16 g64 zeros": {"group_size": 64, "zero_points": True},
@@ -28,8 +30,10 @@ WEIGHT_ONLY = {
     "int4_w4a16 g256": {"group_size": 256},
     "int4_w4a16 row zeros": {"group_size": -1, "zero_points": True},
     "mxfp4": {},
+    "nvfp4": {},
 }
-FORMATS = W8A8 | WEIGHT_ONLY
+ROUNDING = W8A8 | W4A8
+FORMATS = ROUNDING | WEIGHT_ONLY
 # One of each way that a kernel can read weights.
 KINDS = ["fp8_channel", "fp8_block", "int4_w4a16 g32 zeros"]
 backends = pytest.mark.parametrize(
@@ -65,17 +69,19 @@ def uneven_layer(*shape, **options):
 
 def assert_matches_reference(layer, name, backend, **options):
     skip_without_fp8(backend, name)
+    if name.split()[0] not in backend_named(backend).schemes:
+        pytest.skip(f"{backend} has no kernels for {name}")
     layer = quantized(layer, name)
     got = fused_moe(*layer, backend=backend, **options)
     options |= {"backend": "reference", "fuse": True}
     expected = fused_moe(*in_float32(layer[:2]), layer.experts, **options)
     assert got.dtype == layer.x.dtype
-    assert_close(got, expected, 3e-2 if name in W8A8 else 1e-2)
+    assert_close(got, expected, 3e-2 if name in ROUNDING else 1e-2)
     return got
 
 
 def round_by_hand(rows, name, static):
-    is_fp8, span = name.startswith("fp8"), name.split()[0].split("_")[1]
+    is_fp8, span = not name.startswith("int8"), name.split()[0].split("_")[1]
     width = 128 if span == "block" else rows.shape[1]
     out = np.empty_like(rows)
     for start in range(0, rows.shape[1], width):
@@ -95,7 +101,9 @@ def test_the_reference_applies_the_scheme(name):
     dense = jax.device_get(dequantize(experts))
     statics = FORMATS[name].get("input_scales", (None, None))
     rounded = [
-        functools.partial(round_by_hand, name=name, static=static) if name in W8A8 else np.asarray
+        functools.partial(round_by_hand, name=name, static=static)
+        if name in ROUNDING
+        else np.asarray
         for static in statics
     ]
     ids = routing.ids.ravel()
@@ -174,6 +182,53 @@ def test_zero_weights_and_tokens_give_zeros(backend, dtype, name):
     got = assert_matches_reference(layer, name, backend)
     assert not got[::2].any()
     assert not got[1].any()
+
+
+@pytest.mark.parametrize("backend", ["xla", "reference"])
+@pytest.mark.parametrize("name", [*W8A8, "int4_w4a8"])
+def test_a_token_that_is_not_finite_gives_nan_in_its_own_row(backend, name):
+    """The batch is large because only then does a CPU's `max` drop NaNs."""
+    layer = quantized(random_layer(256, 256, 128, 2, 1), name)
+    layer.x[[3, 200]] = 0
+    expected = np.delete(fused_moe(*layer, backend=backend), [3, 200], axis=0)
+    layer.x[3, 5], layer.x[200, 130] = np.nan, np.inf
+
+    got = np.asarray(fused_moe(*layer, backend=backend))
+
+    assert np.isnan(got[[3, 200]]).all()
+    np.testing.assert_array_equal(np.delete(got, [3, 200], axis=0), expected)
+
+
+@pytest.mark.parametrize("backend", ["xla", "reference"])
+@pytest.mark.parametrize("name", [None, "fp8_tensor", "int8_block", *list(WEIGHT_ONLY)[-3:]])
+def test_no_rank_or_dtype_is_promoted(backend, name):
+    def output_and_gradient(layer):
+        x, routing, experts = quantized(layer, name) if name else layer
+        options = {"routing": routing, "experts": experts, "weight_on_input": name is None}
+        y, pull_back = jax.vjp(functools.partial(fused_moe, backend=backend, **options), x)
+        return pull_back(y), dequantize(experts)
+
+    with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
+        (dx,), _ = jax.eval_shape(output_and_gradient, random_layer(dtype="bfloat16", bias=True))
+
+    assert dx.dtype == "bfloat16"
+
+
+@pytest.mark.parametrize("backend", ["xla", "reference"])
+@pytest.mark.parametrize("dtype", ["float8_e4m3fn", "float8_e5m2"])
+def test_grouped_matmul_takes_bare_fp8_as_ragged_dot_does(backend, dtype):
+    lhs, rhs, sizes = normal(0, (9, 16), dtype), normal(1, (3, 16, 8), dtype), np.array([4, 0, 3])
+
+    def with_gradients(matmul, *operands):
+        product = functools.partial(matmul, group_sizes=sizes, preferred_element_type="float32")
+        y, pull_back = jax.vjp(product, *operands)
+        return y, pull_back(normal(2, y.shape))
+
+    y, gradients = with_gradients(functools.partial(grouped_matmul, backend=backend), lhs, rhs)
+
+    expected, exact = with_gradients(jax.lax.ragged_dot, *in_float32((lhs, rhs)))
+    assert_close(y, expected, 1e-6)
+    assert_close(gradients, exact, 0.1)  # They are fp8 too.
 
 
 @backends

@@ -43,6 +43,18 @@ def mxfp4(values):
     return (values / scale).astype(ml_dtypes.float4_e2m1fn).astype(np.float32) * scale
 
 
+def nvfp4(values):
+    """Of a whole matrix, since its largest value sets the unit of the groups' scales."""
+    unit = np.abs(values).max() / np.float32(6 * 448)
+
+    def group(values):
+        scale = max(np.abs(values).max() / 6 / unit, 2**-9)
+        scale = np.float32(scale).astype(FP8).astype(np.float32) * unit
+        return (values / scale).clip(-6, 6).astype(ml_dtypes.float4_e2m1fn).astype("f4") * scale
+
+    return by_blocks(group, values, (1, 16))
+
+
 def two_to_a_byte(codes, axis):
     """The even index goes in the low nibble."""
     codes = np.moveaxis(codes, axis, 0)

@@ -40,8 +40,8 @@ def test_rows_are_rounded_by_the_schemes_rule_and_zeros_stay_zero(scheme, block,
 
 def test_a_static_scale_clips_where_a_cast_would_give_nan():
     matrix = weights("fp8_tensor", input_scale=1.0)
-    codes, scales = jax.jit(quantize_rows)(row_of(1000, -np.inf, 3), matrix)
-    np.testing.assert_array_equal(np.asarray(codes, np.float32), row_of(448, -448, 3))
+    codes, scales = jax.jit(quantize_rows)(row_of(1000, -1e30, -np.inf, 3), matrix)
+    np.testing.assert_array_equal(np.asarray(codes, np.float32), row_of(448, -448, np.nan, 3))
     np.testing.assert_array_equal(scales, [[1]])
 
 

@@ -68,6 +68,32 @@ def test_mxfp4():
     assert_stands_for(array, E2M1[values] * 2 ** (per_weight(exponents, 32) - 127))
 
 
+def test_the_last_exponent_of_mxfp4_is_nan():
+    ones = np.full((1, 1, 1, 16), 0x22, np.uint8)
+    array = quantized_array(ones, np.full((1, 1, 1), 255, np.uint8), "mxfp4")
+    assert np.isnan(array.to_dense()).all()
+
+
+def test_nvfp4():
+    values, steps, unit = codes(16, E, N, K), scales(E, N, 6).clip(max=448).astype(FP8), scales(E)
+    array = quantized_array(two_to_a_byte(values, -1), steps, "nvfp4", matrix_scale=unit)
+    assert_stands_for(array, E2M1[values] * (per_weight(steps, 16) * unit[:, None, None]))
+
+
+def test_groups_in_activation_order():
+    values, zeros, steps = codes(256, E, N, K), codes(255, E, N, 3), scales(E, N, 3)
+    ids = codes(3, E, K).astype(np.int32)
+    options = {"group_size": 32, "zero_points": zeros}
+
+    array = quantized_array(values, steps, "int8_w8a16", group_ids=ids, **options)
+
+    offset, step = (np.take_along_axis(a.astype("f4"), ids[:, None], -1) for a in (zeros, steps))
+    assert_stands_for(array, (values - offset) * step)
+    jax.tree.map(np.testing.assert_array_equal, quantized_array(**array.unpacked()), array)
+    with pytest.raises(ValueError, match="from 1 to 3; the groups are 0 to 2"):
+        quantized_array(values, steps, "int8_w8a16", group_ids=ids + 1, **options)
+
+
 @pytest.mark.parametrize(
     ("scheme", "shape", "block"),
     [
@@ -98,6 +124,7 @@ def test_a_block_that_spans_gate_and_up_is_refused():
         (codes(9, E, N, K), scales(E, N, 3), "int4_w4a16", {}, r"1×128 values need \(2, 40, 2\)"),
         (codes(9, E, N, 3, 16), scales(E, N, 3), "mxfp4", {}, "scales is float32.*uint8"),
         (codes(9, E, N, 48), codes(9, E, N, 3), "mxfp4", {}, "K/32, 16"),
+        (codes(9, E, N, 48), scales(E, N, 6).astype(FP8), "nvfp4", {}, "needs a matrix_scale"),
         (
             codes(9, E, N, 48),
             scales(E, N),

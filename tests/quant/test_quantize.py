@@ -3,7 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from moe_jax import Experts, dequantize, quantize
+from moe_jax import Experts, dequantize, quantize, quantized_array
 from tests.layers import normal, relative_error
 from tests.quant import oracle
 
@@ -20,6 +20,9 @@ CASES = [
     ("int4_w4a16", {}, (1, 128), oracle.symmetric(7)),
     ("int4_w4a16", {"group_size": 64, "zero_points": True}, (1, 64), oracle.asymmetric_int4),
     ("mxfp4", {}, (1, 32), oracle.mxfp4),
+    ("nvfp4", {}, (999, 999), oracle.nvfp4),
+    ("int4_w4a8", {}, (1, 128), oracle.symmetric(7)),
+    ("mxfp4_w4a8", {}, (1, 32), oracle.mxfp4),
 ]
 every_case = pytest.mark.parametrize(("scheme", "options", "block", "rule"), CASES)
 
@@ -58,9 +61,38 @@ def test_all_zero_blocks_channels_and_matrices_stay_zero(scheme, options, block,
 
     rounded = jax.device_get(dequantize(quantized))
     for name in "w13", "w2":
-        scales, exact = np.asarray(getattr(quantized, name).scales), getattr(experts, name)
+        scales, exact = np.asarray(getattr(quantized, name).scales, "f4"), getattr(experts, name)
         assert np.isfinite(scales).all() and (scales > 0).all()
         assert not getattr(rounded, name)[exact == 0].any()
+
+
+@every_case
+@pytest.mark.parametrize("value", [np.nan, -np.inf])
+def test_a_weight_that_is_not_finite_is_nan_in_its_own_row(scheme, options, block, rule, value):
+    experts = make_experts()
+    experts.w2[1, 130, 7] = 0
+    expected = round_trip(experts, scheme, **options).w2
+    experts.w2[1, 130, 7] = value
+
+    rounded = round_trip(experts, scheme, **options).w2
+
+    assert np.isnan(rounded[1, 130, 7])
+    spoilt = slice(128, None) if scheme == "int8_block" else 130  # There only a scale can be NaN.
+    rounded, expected = (np.delete(w2, spoilt, axis=1) for w2 in (rounded, expected))
+    np.testing.assert_array_equal(rounded, expected)
+
+
+@every_case
+def test_unpacking_gives_the_arguments_that_make_the_same_array(scheme, options, block, rule):
+    w2 = quantize(make_experts(), scheme, **options).w2  # With fp8_block its grid is square.
+    jax.tree.map(np.testing.assert_array_equal, quantized_array(**w2.unpacked()), w2)
+
+
+def test_the_released_schemes_have_the_released_leaves():
+    """Orbax saves even a leaf that is None under its name."""
+    w2 = jax.eval_shape(lambda: quantize(make_experts(), "int4_w4a16")).w2
+    paths = jax.tree.leaves_with_path(w2, is_leaf=lambda leaf: leaf is None)
+    assert [path[0].name for path, _ in paths] == ["data", "scales", "zero_points", "input_scale"]
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
@@ -121,6 +153,8 @@ def test_quantising_holds_no_float32_copy_of_all_the_experts():
         ("fp8_block", {"input_scales": (1, 1)}, "static activation scales, not fp8_block"),
         ("fp8_tensor", {"input_scales": 1.0}, "must be a pair"),
         ("fp8_tensor", {"input_scales": (1.0, 0.0)}, "positive and finite"),
+        ("fp8_tensor", {"input_scales": (1.0, np.r_[np.nan, np.ones(99_999)])}, "not nan"),
+        ("int4_w4a8", {"zero_points": True}, "zero points, not int4_w4a8"),
     ],
 )
 def test_a_bad_option_is_named(scheme, options, complaint):
