@@ -9,7 +9,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from moe_jax.exporting import register_record
-from moe_jax.quant.array import QuantizedArray, with_parts
+from moe_jax.quant.array import ActivationOrderedArray, QuantizedArray, with_parts
 from moe_jax.quant.sharding import BIAS, reshape_rows
 
 Matrices = Array | QuantizedArray
@@ -21,7 +21,8 @@ Operand = TypeVar("Operand", bound=Matrices)
 class Experts:
     """E two-layer MLPs, each matrix stored as [outputs, inputs].
 
-    w13 and w2 are both arrays, or both `QuantizedArray`s of one scheme.
+    w13 and w2 are each an array or a `QuantizedArray`. If their schemes differ, the two products
+    run as separate stages.
 
     Attributes:
         w13: [E, 2, I, H], gate then up; [E, 2I, H] is taken too. [E, I, H] if not gated.
@@ -37,8 +38,18 @@ class Experts:
 
     @property
     def scheme(self) -> str | None:
-        """How the matrices are quantised, if they are."""
-        return scheme_of(self.w2)
+        """How the matrices are quantised, if they are. Of two schemes, it is w13's."""
+        return scheme_of(self.w13) or scheme_of(self.w2)
+
+
+def is_mixed(experts: Experts) -> bool:
+    """Whether w13 and w2 differ in scheme, which fused kernels do not allow for."""
+    return scheme_of(experts.w13) != scheme_of(experts.w2)
+
+
+def is_activation_ordered(experts: Experts) -> bool:
+    """Whether a matrix's groups are scattered over its columns, which no kernel reads."""
+    return any(isinstance(m, ActivationOrderedArray) for m in (experts.w13, experts.w2))
 
 
 def scheme_of(matrices: Matrices) -> str | None:
@@ -77,11 +88,11 @@ def in_parts(experts: Experts, *, gated: bool) -> Experts:
 
 def cast_matrices(experts: Experts, dtype: jnp.dtype) -> Experts:
     """Quantised matrices are frozen instead. Biases are added in float32, so they stay."""
-    if experts.scheme is None:
-        w13, w2 = as_dense(experts.w13, dtype), as_dense(experts.w2, dtype)
-        return dataclasses.replace(experts, w13=w13, w2=w2)
-    frozen = jax.lax.stop_gradient((experts.w13, experts.w2))
-    return dataclasses.replace(experts, w13=frozen[0], w2=frozen[1])
+
+    def cast_one(matrices: Matrices) -> Matrices:
+        return jax.lax.stop_gradient(matrices) if scheme_of(matrices) else as_dense(matrices, dtype)
+
+    return dataclasses.replace(experts, w13=cast_one(experts.w13), w2=cast_one(experts.w2))
 
 
 def check_experts(experts: Experts) -> None:
@@ -100,9 +111,6 @@ def check_fit(x: Float[Array, "... H"], experts: Experts, *, gated: bool) -> Non
     for name, array in {"x": x, **vars(experts)}.items():
         if array is not None and not scheme_of(array) and not is_plain_float(array.dtype):
             raise TypeError(f"{name} is {array.dtype}; it must be a float of 16 bits or more.")
-    if scheme_of(experts.w13) != experts.scheme:
-        kinds = [scheme_of(matrices) or "not quantised" for matrices in (experts.w13, experts.w2)]
-        raise ValueError(f"w13 is {kinds[0]} and w2 is {kinds[1]}; they must be the same.")
     if experts.w2.ndim != 3 or 0 in experts.w2.shape:
         raise ValueError(f"w2 has shape {experts.w2.shape}; it must be a non-empty [E, H, I].")
 

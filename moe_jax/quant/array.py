@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from typing import Any, ClassVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -58,8 +58,6 @@ class QuantizedArray:
     scheme: str = _static()
     matrix_shape: tuple[int, int] = _static()
     block: tuple[int, int] = _static()
-
-    _source: ClassVar[Array | None] = None  # See `with_source`.
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -170,9 +168,9 @@ def with_source(array: QuantizedArray, source: Float[Array, "... N K"]) -> Quant
 
 def with_gradient(dense: Float[Array, "... N K"], array: QuantizedArray) -> Array:
     """`array`'s values, whose gradient passes straight through to its source if that is known."""
-    if array._source is None:
+    if (source := getattr(array, "_source", None)) is None:
         return dense
-    return straight_through(array._source.astype(dense.dtype), jax.lax.stop_gradient(dense))
+    return straight_through(source.astype(dense.dtype), jax.lax.stop_gradient(dense))
 
 
 def values_of(array: QuantizedArray, dtype: DTypeLike) -> Float[Array, "... N K"]:

@@ -64,7 +64,7 @@ def keeping_splits(
     result = jax.eval_shape(lambda argument: run(argument, out_sharding=whole), argument)
     leaves, structure = jax.tree.flatten(result)
     shardings = map(splits.sharding, (leaf.shape for leaf in leaves), sides_of(result))
-    return run(argument, out_sharding=structure.unflatten(shardings))
+    return run(argument, out_sharding=jax.tree.unflatten(structure, shardings))
 
 
 def reshape_rows(array: Array, shape: tuple[int, ...], sides: Sides = PLAIN) -> Array:

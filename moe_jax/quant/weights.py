@@ -55,7 +55,8 @@ def _rounded(
         fp4, scales, matrix_scale = _to_nvfp4(matrix, block)
         return from_codes(fp4, scales, None, scheme, block, matrix_scale=matrix_scale)
     assert rule.operand is not None
-    return from_codes(*codes.to_scaled_operand(matrix, block, rule.operand), None, scheme, block)
+    operand, scales = codes.to_scaled_operand(matrix, block, rule.operand)
+    return from_codes(operand, scales, None, scheme, block)
 
 
 def _to_nvfp4(

@@ -10,7 +10,16 @@ import pytest
 from moe_jax import Experts, Routing, dequantize, fused_moe, grouped_matmul, grouped_mlp, quantize
 from moe_jax.runner.registry import backend_named
 from tests.backends.triton.marks import on_triton, skip_without_fp8
-from tests.layers import ACTIVATIONS, Layer, assert_close, in_float32, normal, on_gpu, random_layer
+from tests.layers import (
+    ACTIVATIONS,
+    TOLERANCE,
+    Layer,
+    assert_close,
+    in_float32,
+    normal,
+    on_gpu,
+    random_layer,
+)
 from tests.stand_in import STAND_IN
 
 W8A8 = {
@@ -271,10 +280,21 @@ def test_no_backend_expands_all_the_experts(backend, name):
     )  # bytes a weight
 
 
-def test_what_cannot_be_done_is_refused():
-    plain = random_layer()
-    x, routing, experts = quantized(plain, "fp8_block")
-    with pytest.raises(ValueError, match="w13 is not quantised and w2 is fp8_block"):
-        fused_moe(x, routing, Experts(plain.experts.w13, experts.w2))
+@backends
+@pytest.mark.parametrize(
+    ("first", "second"), [("int4_w4a16", "int8_w8a16"), (None, "mxfp4"), ("int8_channel", None)]
+)
+def test_w13_and_w2_may_differ_in_scheme(backend, dtype, first, second):
+    x, routing, plain = layer = random_layer(21, 72, 40, dtype=dtype)
+    w13, w2 = (quantized(layer, name).experts if name else plain for name in (first, second))
+    experts = Experts(w13.w13, w2.w2)
+
+    got = fused_moe(x, routing, experts, backend=backend)
+
+    expected = fused_moe(in_float32(x), routing, dequantize(experts), backend="reference")
+    assert_close(got, expected, 3e-2 if first in W8A8 else TOLERANCE[dtype])
+
+
+def test_a_backend_is_not_given_a_scheme_that_it_does_not_take():
     with pytest.raises(ValueError, match="it takes no fp8_block weights"):
-        fused_moe(x, routing, experts, backend=STAND_IN)
+        fused_moe(*quantized(random_layer(), "fp8_block"), backend=STAND_IN)
