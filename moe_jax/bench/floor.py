@@ -56,9 +56,10 @@ def _expert_bytes(case: Case) -> float:
     if not case.is_quantized:
         return 3 * hidden * inner * 2
     rule = SCHEMES[case.scheme]
-    scale_size = 1 if case.scheme == "mxfp4" else 2 if rule.operand is None else 4
+    scale_size = 1 if rule.codes in ("mxfp4", "nvfp4") else 2 if rule.is_packed else 4
     scales = sum(
         math.prod(grid_shape(matrix, scale_block(case.scheme, matrix, None)))
         for matrix in ((inner, hidden), (inner, hidden), (hidden, inner))
     )
-    return 3 * hidden * inner * rule.bits / 8 + scales * scale_size
+    matrix_scales = 3 * 4 if rule.codes == "nvfp4" else 0
+    return 3 * hidden * inner * rule.bits / 8 + scales * scale_size + matrix_scales
