@@ -1,11 +1,14 @@
 import json
 import os
 import signal
+import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
 import pytest
 
+from moe_jax import files
 from moe_jax.files import (
     MAX_DEPTH,
     check_writable,
@@ -88,6 +91,20 @@ def test_ctrl_c_waits_for_the_write_and_then_acts(monkeypatch):
 
     assert signal.signal(signal.SIGINT, before) is signal.default_int_handler
     assert contents() == {"file": "new"}
+
+
+@pytest.mark.parametrize(("name", "left"), [("SIGTERM", ["new"]), ("SIGKILL", ["new", "old"])])
+def test_a_kill_in_the_middle_of_a_write_leaves_a_whole_file(name, left):
+    program = f"""
+import os, runpy, signal
+os.fsync = lambda _: signal.raise_signal(signal.{name})
+runpy.run_path({files.__file__!r})["write_whole"]("file", b"new")  # Without importing JAX.
+"""
+    Path("file").write_text("old")
+
+    assert subprocess.run([sys.executable, "-c", program]).returncode == -signal.Signals[name]
+
+    assert contents()["file"] == left[-1] and sorted(contents().values()) == left
 
 
 @pytest.mark.parametrize(("file_mode", "folder_mode"), [(0o444, 0o777), (0o666, 0o555)])
