@@ -1,16 +1,20 @@
 """A cap on the slots that one expert serves."""
 
+import itertools
 import math
 import numbers
 from fractions import Fraction
 
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Int
 
 from moe_jax.routing.balance import count_slots
 from moe_jax.routing.inputs import Mask, checked_routing, real_tokens
 from moe_jax.routing.record import Routing, checked_ids
 from moe_jax.routing.sharding import reshard_like
+
+_LIMB = 2**24  # 31 of them add up within an int32.
 
 
 def apply_capacity(
@@ -28,12 +32,10 @@ def apply_capacity(
     if num_experts < 1:
         raise ValueError(f"num_experts={num_experts} must be at least 1.")
     routing = checked_routing(routing, num_experts, mask)
-    slots = real_tokens(mask, routing.ids).sum(dtype=jnp.float32) * routing.ids.shape[-1]
-    place = _place_in_queue(routing.ids, num_experts).astype(jnp.float32)
-    # Compared as whole numbers, so that 1.1 × 100 slots is 110 and not a hair more.
-    factor = Fraction(float(capacity_factor)).limit_denominator()
-    fits = place * float(num_experts * factor.denominator) < slots * float(factor.numerator)
-    dropped = (routing.ids >= 0) & ~fits
+    tokens, top_k = real_tokens(mask, routing.ids).sum(dtype=jnp.int32), routing.ids.shape[-1]
+    share = min(_as_written(capacity_factor) / int(num_experts), Fraction(1))
+    capacity = jnp.maximum(_ceil_product(tokens, share * top_k), 1)
+    dropped = (routing.ids >= 0) & (_place_in_queue(routing.ids, num_experts) >= capacity)
     kept = Routing(jnp.where(dropped, -1, routing.ids), jnp.where(dropped, 0, routing.weights))
     return kept, dropped.sum(dtype=jnp.int32)
 
@@ -45,6 +47,27 @@ def check_capacity_factor(factor: float) -> None:
         raise ValueError(f"capacity_factor={factor} must be positive and finite.")
 
 
+def _as_written(factor: float) -> Fraction:
+    """A short fraction that rounds to the float, so that 1.1 × 100 is 110 and not a hair more."""
+    factor = factor if isinstance(factor, np.floating) else float(factor)
+    nearest = (Fraction(float(factor)).limit_denominator(10**n) for n in itertools.count())
+    return next(fraction for fraction in nearest if float(fraction) == factor)
+
+
+def _ceil_product(count: Int[Array, ""], ratio: Fraction) -> Int[Array, ""]:
+    """⌈count · ratio⌉, which float32 gets wrong from a few thousand on, without 64-bit integers.
+
+    It adds ratio · 2ⁱ for each bit i of the count, in fixed point with two limbs after the point.
+    The terms are rounded down, by too little to matter for a denominator below 2⁴³.
+    """
+    terms = [math.floor(ratio * 2**bit * _LIMB**2) for bit in range(31)]
+    limbs = [(min(t // _LIMB**2, 2**31 - 1), t // _LIMB % _LIMB, t % _LIMB) for t in terms]
+    bits = (count >> jnp.arange(31, dtype=jnp.int32)) & 1
+    whole, high, low = (bits[:, None] * np.array(limbs, np.int32)).sum(axis=0, dtype=jnp.int32)
+    high += (low + _LIMB - 1) // _LIMB
+    return whole + (high + _LIMB - 1) // _LIMB
+
+
 def _place_in_queue(ids: Int[Array, "*slots"], num_experts: int) -> Int[Array, "*slots"]:
     """How many earlier slots name the same expert. It means nothing for a skipped slot.
 
@@ -54,6 +77,6 @@ def _place_in_queue(ids: Int[Array, "*slots"], num_experts: int) -> Int[Array, "
     queue = checked_ids(reshard_like(ids, ids, 0), num_experts).ravel()
     counts = count_slots(queue, num_experts)
     starts = jnp.cumsum(counts) - counts
-    sorted_position = jnp.argsort(jnp.argsort(queue, stable=True))
+    sorted_position = jnp.argsort(jnp.argsort(queue, stable=True)).astype(jnp.int32)
     place = sorted_position - starts.at[queue].get(mode="clip")
     return reshard_like(place.reshape(ids.shape), ids, ids.ndim)
