@@ -70,7 +70,7 @@ def update_selection_bias(
         )
     # Multiplying rather than dividing leaves an expert exactly at the mean where it is.
     shortfall = counts.sum(axis=-1, keepdims=True) - counts.shape[-1] * counts
-    return bias + rate * jnp.sign(shortfall)
+    return bias + jnp.asarray(rate, jnp.float32) * jnp.sign(shortfall)
 
 
 def _balance_inputs(
@@ -87,7 +87,7 @@ def _switch_loss(
 ) -> Float[Array, ""]:
     num_experts = token_shares.shape[-1]
     counts = count_slots(ids, num_experts).astype(jnp.float32)
-    load = counts / jnp.maximum(counts.sum(), 1)
+    load = jax.lax.broadcast_to_rank(counts / jnp.maximum(counts.sum(), 1), token_shares.ndim)
     return num_experts * _mean_where((token_shares * load).sum(axis=-1), real)
 
 

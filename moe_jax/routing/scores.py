@@ -1,5 +1,7 @@
 """From a router's logits to scores, and from scores to the weights of the chosen experts."""
 
+import math
+import numbers
 from collections.abc import Callable
 from typing import Literal
 
@@ -29,9 +31,19 @@ _LOG_SCORES: dict[str, Callable[[Array], Array]] = {
 }
 
 
-def check_score(score: str) -> None:
+def check_score(score: str, sparsemixer: float | None = None) -> None:
     if score not in _LOG_SCORES:
         raise ValueError(f"Unknown score {score!r}. Known: {', '.join(_LOG_SCORES)}.")
+    if sparsemixer is None:
+        return
+    if isinstance(sparsemixer, bool) or not isinstance(sparsemixer, numbers.Real):
+        raise TypeError(
+            f"sparsemixer={sparsemixer!r} must be a number such as 0.01, and static under jit."
+        )
+    if not 0 <= sparsemixer < math.inf:
+        raise ValueError(f"sparsemixer={sparsemixer} must be finite and not negative.")
+    if score != "softmax":
+        raise ValueError(f'sparsemixer weighs by a softmax: pass score="softmax", not {score!r}.')
 
 
 def scores(logits: Float[Array, "... E"], score: Score) -> Float[Array, "... E"]:
@@ -55,9 +67,37 @@ def weigh(
     routed = is_routed(ids, logits.shape[-1])
     if not renormalize:
         return _pick(scores(logits, score), ids, routed)
-    log_scores = _LOG_SCORES[score](_pick(logits, ids, routed))
+    return _from_logs(_LOG_SCORES[score](_pick(logits, ids, routed)), routed, renormalize=True)
+
+
+def weigh_among_rivals(
+    logits: Float[Array, "... E"], ids: Int[Array, "... k"], eps: float, *, renormalize: bool
+) -> Float[Array, "... k"]:
+    """SparseMixer without its sampling: each slot's softmax score among its expert's rivals.
+
+    A rival was not taken by an earlier slot, and its logit z trails the chosen c by no more than
+    2·eps·max(|z|, c).
+    """
+    routed = is_routed(ids, logits.shape[-1])
+    chosen, others = _pick(logits, ids, routed)[..., None], logits[..., None, :]
+    is_own = ids[..., None] == last_indices(others)  # [..., k, E]
+    is_taken = jnp.cumsum(is_own, axis=-2, dtype=jnp.int32) > 0
+    is_far = chosen - others > 2 * eps * jnp.maximum(jnp.abs(others), chosen)
+    is_rival = is_own | ~(is_taken | is_far)
+    total = jax.nn.logsumexp(jnp.where(is_rival, others, jnp.finfo(jnp.float32).min), axis=-1)
+    return _from_logs(chosen[..., 0] - total, routed, renormalize=renormalize)
+
+
+def last_indices(array: Array) -> Int[Array, "*ones n"]:
+    """0 to n - 1 along the last axis, with as many axes as `array`."""
+    return jax.lax.broadcast_to_rank(jnp.arange(array.shape[-1], dtype=jnp.int32), array.ndim)
+
+
+def _from_logs(
+    log_scores: Float[Array, "... k"], routed: Bool[Array, "... k"], *, renormalize: bool
+) -> Float[Array, "... k"]:
     log_scores = jnp.where(routed, log_scores, jnp.finfo(jnp.float32).min)
-    return jnp.where(routed, jax.nn.softmax(log_scores), 0)
+    return jnp.where(routed, jax.nn.softmax(log_scores) if renormalize else jnp.exp(log_scores), 0)
 
 
 def _pick(

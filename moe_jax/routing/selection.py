@@ -4,10 +4,11 @@ import dataclasses
 import operator
 from typing import Literal
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from moe_jax.routing.scores import Score, scores
+from moe_jax.routing.scores import Score, last_indices, scores
 
 GroupScore = Literal["max", "top2"]
 
@@ -62,6 +63,7 @@ def choose(
 ) -> Int[Array, "... k"]:
     """Each token's experts, best first. Ties go to the lower expert, and the lower group."""
     # Scores saturate and tie where logits still differ, so only a bias is reason to rank by them.
+    bias = None if bias is None else jax.lax.broadcast_to_rank(bias, logits.ndim)
     merit = ordered(logits if bias is None else scores(logits, score) + bias)
     if selection.top_groups == selection.num_groups:
         return largest(merit, selection.top_k)
@@ -74,8 +76,8 @@ def choose(
         summands = scores(logits, score) if bias is None else merit
         group_merit = ordered(_sum_of_top_two(summands.reshape(in_groups)))
     best_groups = largest(group_merit, selection.top_groups)
-    group_of_expert = jnp.arange(logits.shape[-1]) // group_size
-    eligible = (best_groups[..., None] == group_of_expert).any(axis=-2)
+    group_of_expert = last_indices(logits) // group_size
+    eligible = (best_groups[..., None] == group_of_expert[..., None, :]).any(axis=-2)
     return largest(jnp.where(eligible, merit, -jnp.inf), selection.top_k)
 
 
@@ -93,5 +95,5 @@ def ordered(merit: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
 def _sum_of_top_two(values: Float[Array, "... n"]) -> Float[Array, "..."]:
     if values.shape[-1] == 1:
         return values[..., 0]
-    is_best = jnp.arange(values.shape[-1]) == values.argmax(axis=-1, keepdims=True)
+    is_best = last_indices(values) == values.argmax(axis=-1, keepdims=True).astype(jnp.int32)
     return values.max(axis=-1) + jnp.where(is_best, -jnp.inf, values).max(axis=-1)

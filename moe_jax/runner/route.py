@@ -7,7 +7,7 @@ from jaxtyping import Array, Float, Int
 
 from moe_jax.routing.inputs import Mask, checked_logits, slot_ids
 from moe_jax.routing.record import Routing
-from moe_jax.routing.scores import Score, check_score, weigh
+from moe_jax.routing.scores import Score, check_score, weigh, weigh_among_rivals
 from moe_jax.routing.selection import GroupScore, Selection, choose
 from moe_jax.runner.registry import check_backend_name
 from moe_jax.runner.route_kernel import Call, find_router, route_by_kernel
@@ -26,6 +26,7 @@ def route(
     scale: float = 1.0,
     mask: Mask = None,
     ids: Int[Array, "... k"] | None = None,
+    sparsemixer: float | None = None,
     backend: str = "auto",
 ) -> Routing:
     """Send each token to its `top_k` best experts, best first; ties go to the lower expert.
@@ -47,11 +48,13 @@ def route(
         mask: False on padding, whose slots get id -1 and weight 0.
         ids: a choice made elsewhere, which takes the place of bias and groups and is only
             weighed. An id outside [0, E) comes back as -1 with weight 0.
-        backend: a backend's name. "mosaic", and "auto" on a Hopper GPU, route in one kernel
-            where they can. Otherwise XLA routes, by the same rules.
+        sparsemixer: if given, SparseMixer's ε. Each slot then weighs its softmax score among the
+            experts that no earlier slot took and whose logits trail by at most a relative 2ε.
+        backend: a backend's name. "mosaic", and "auto" where that backend serves the device, route
+            in one kernel if they can. Otherwise XLA routes, by the same rules.
     """
     check_backend_name(backend)
-    check_score(score)
+    check_score(score, sparsemixer)
     given = jnp.asarray(logits)
     logits = checked_logits(given, mask)
     num_experts = logits.shape[-1]
@@ -65,16 +68,28 @@ def route(
             )
 
     with jax.named_scope("route"):
-        if ids is None and (found := find_router(backend, given, selection)):
+        if (
+            ids is None
+            and sparsemixer is None
+            and (found := find_router(backend, given, selection))
+        ):
             # Only a plain number can be compiled into a kernel.
             is_static = type(scale) in (int, float)
             call = Call(*found, selection, score, bool(renormalize), scale if is_static else 1)
             routing = route_by_kernel(call, given, logits, bias, mask)
-            return routing if is_static else Routing(routing.ids, scale * routing.weights)
+            return routing if is_static else _scaled(routing.ids, routing.weights, scale)
         if ids is None:
             ids = choose(jax.lax.stop_gradient(logits), selection, score, bias)
         ids = slot_ids(ids, logits.shape[:-1], num_experts, mask)
         if ids.shape[-1] != top_k:
             raise ValueError(f"ids have {ids.shape[-1]} choices per token, but top_k={top_k}.")
         ids = checkpoint_name(ids, "moe_ids")
-        return Routing(ids, scale * weigh(logits, ids, score, renormalize=renormalize))
+        if sparsemixer is None:
+            weights = weigh(logits, ids, score, renormalize=renormalize)
+        else:
+            weights = weigh_among_rivals(logits, ids, float(sparsemixer), renormalize=renormalize)
+        return _scaled(ids, weights, scale)
+
+
+def _scaled(ids: Int[Array, "... k"], weights: Float[Array, "... k"], scale: float) -> Routing:
+    return Routing(ids, jnp.asarray(scale, jnp.float32) * weights)

@@ -19,6 +19,20 @@ def relative_error(actual, expected):
     return np.linalg.norm(actual - expected) / np.linalg.norm(expected)
 
 
+def sparsemixer_slowly(logits, top_k, eps):
+    """The ids and weights for logits [T, E]."""
+    ids, weights = np.zeros((len(logits), top_k), int), np.zeros((len(logits), top_k))
+    for token, row in enumerate(np.asarray(logits, np.float64)):
+        left = dict(enumerate(row))
+        for slot in range(top_k):
+            best = max(left, key=left.get)
+            top = left[best]
+            near = [z for z in left.values() if (top - z) / max(abs(z), top) <= 2 * eps]
+            ids[token, slot], weights[token, slot] = best, np.exp(top) / np.exp(near).sum()
+            del left[best]
+    return ids, weights
+
+
 def route_slowly(
     logits,
     top_k,
