@@ -1,6 +1,7 @@
 """The layer as a Flax NNX module."""
 
 from moe_jax.nn.moe import MoE
+from moe_jax.nn.restoring import restore
 from moe_jax.nn.state import MoEAux, QuantizedWeights, RouterState
 
-__all__ = ["MoE", "MoEAux", "QuantizedWeights", "RouterState"]
+__all__ = ["MoE", "MoEAux", "QuantizedWeights", "RouterState", "restore"]
