@@ -1,6 +1,7 @@
 """Checks on the layer's arguments and input."""
 
 import inspect
+import math
 import numbers
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -10,6 +11,9 @@ from flax.typing import Dtype
 from jaxtyping import Array, Float
 
 from moe_jax.experts import is_plain_float
+from moe_jax.routing.inputs import Mask, without_padding
+from moe_jax.runner.registry import check_backend_name
+from moe_jax.runner.tuned import TileSettings, check_tiles
 
 
 def check_sizes(least: int, **sizes: int) -> None:
@@ -18,6 +22,21 @@ def check_sizes(least: int, **sizes: int) -> None:
             raise TypeError(f"{name}={size!r} must be an int.")
         if size < least:
             raise ValueError(f"{name}={size} must be at least {least}.")
+
+
+def check_numbers(above: float, **values: float) -> None:
+    for name, value in values.items():
+        if not isinstance(value, numbers.Real):
+            raise TypeError(f"{name}={value!r} must be a number.")
+        if not above < float(value) < math.inf:
+            raise ValueError(f"{name}={value} must be finite and above {above}.")
+
+
+def check_call_settings(dtype: Dtype | None, backend: str, tiles: TileSettings) -> None:
+    check_backend_name(backend)
+    check_tiles(tiles)
+    if dtype is not None:
+        check_float_dtype("dtype", dtype)
 
 
 def check_float_dtype(name: str, dtype: Dtype) -> None:
@@ -51,9 +70,17 @@ def check_keywords(
             )
 
 
-def checked_input(x: Float[Array, "... H"], hidden_size: int) -> Float[Array, "... H"]:
+def check_same_shape(x: Float[Array, "... H"], router_input: Float[Array, "... H"]) -> None:
+    if (shape := jnp.asarray(router_input).shape) != x.shape:
+        raise ValueError(f"router_input has shape {shape}; it must have x's, {x.shape}.")
+
+
+def checked_input(
+    name: str, x: Float[Array, "... H"], hidden_size: int, dtype: Dtype | None, mask: Mask
+) -> Float[Array, "... H"]:
+    """The tokens in `dtype` if there is one, with zeros on padding."""
     x = jnp.asarray(x)
-    check_float_dtype("x", x.dtype)
+    check_float_dtype(name, x.dtype)
     if x.shape[-1:] != (hidden_size,):
-        raise ValueError(f"x has shape {x.shape}; this layer needs [..., {hidden_size}].")
-    return x
+        raise ValueError(f"{name} has shape {x.shape}; this layer needs [..., {hidden_size}].")
+    return without_padding(x if dtype is None else x.astype(dtype), mask)

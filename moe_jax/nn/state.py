@@ -1,12 +1,16 @@
-"""What the layer keeps beside its parameters, and what it reports beside its output."""
+"""The layer's state, how its parts see it, and what the layer reports beside its output."""
 
 import dataclasses
+from typing import Any, Literal, TypeVar
 
 from flax import nnx
+from jax.sharding import NamedSharding
 from jaxtyping import Array, Float, Int
 
 from moe_jax.exporting import register_record
 from moe_jax.routing.record import Routing
+
+Part = TypeVar("Part")
 
 
 class RouterState(nnx.Variable):
@@ -20,6 +24,40 @@ class QuantizedWeights(nnx.Variable):
 # Their collections under Linen.
 nnx.register_variable_name("router_state", RouterState)
 nnx.register_variable_name("quantized_weights", QuantizedWeights)
+
+
+@dataclasses.dataclass(frozen=True)
+class Entry:
+    """One array of the state, before it has a value.
+
+    Attributes:
+        kind: "matrices" [..., outputs, inputs] and "biases" start from the layer's initialisers,
+            and "gains" at 1. Not trained are "offsets", float32 zeros, and a "table" of expert ids.
+        sharding: None means whole on every device.
+        choices: the number of experts that a table picks from.
+    """
+
+    kind: Literal["matrices", "biases", "gains", "offsets", "table"]
+    shape: tuple[int, ...]
+    sharding: NamedSharding | None = None
+    choices: int = 0
+
+
+# By the attribute's name, which is also its name in saved state. None is an entry not in use.
+Entries = dict[str, Entry | None]
+
+
+def part_of(layer: nnx.Module, part: type[Part]) -> Part:
+    """The dataclass `part`, each field holding the value of the layer's attribute of that name.
+
+    A part is made for each use, so the layer's state stays flat and its attributes assignable.
+    """
+    fields = dataclasses.fields(part)  # type: ignore[arg-type]
+    return part(*(_value(getattr(layer, field.name)) for field in fields))
+
+
+def _value(attribute: Any) -> Any:
+    return attribute.get_value() if isinstance(attribute, nnx.Variable) else attribute
 
 
 @register_record

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+from moe_jax import Activation
 from moe_jax.nn import MoE
 
 EVERYTHING = {
@@ -15,6 +16,20 @@ EVERYTHING = {
     "use_selection_bias": True,
     "shared_size": 12,
     "use_shared_gate": True,
+}
+
+# The rules and structures that EVERYTHING lacks, to be added to it.
+AND_THE_REST = {
+    "use_router_norm": True,
+    "logit_cap": 0.5,
+    "use_expert_scale": True,
+    "identity_experts": 3,
+    "latent_size": 10,
+    "use_latent_norm": True,
+    "norm_eps": 0.05,
+    "use_shared_bias": True,
+    "shared_scale": 0.5,
+    "shared_activation": Activation(limit=0.7),
 }
 
 

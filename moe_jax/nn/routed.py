@@ -1,0 +1,121 @@
+"""The layer's routed experts, on one device or across a mesh."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax.numpy as jnp
+from jax.sharding import PartitionSpec
+from jaxtyping import Array, Float, Int
+
+from moe_jax.activation import Activation
+from moe_jax.experts import Experts, Matrices
+from moe_jax.nn.checks import check_sizes
+from moe_jax.nn.dense import project, rms_norm
+from moe_jax.nn.mesh import Parallelism, routed_shardings
+from moe_jax.nn.state import Entries, Entry
+from moe_jax.parallel.layer import expert_parallel
+from moe_jax.quantization import quantize
+from moe_jax.routing.record import Routing
+from moe_jax.runner.fused import fused_moe
+from moe_jax.runner.tuned import TileSettings
+
+
+@dataclasses.dataclass(frozen=True)
+class RoutedExperts:
+    """A part of `MoE`: each field is the layer's attribute of that name.
+
+    The experts work at width L, which is H unless there is a latent space.
+    """
+
+    w13: Matrices
+    w2: Matrices
+    b13: Float[Array, "E *parts I"] | None
+    b2: Float[Array, "E L"] | None
+    latent_in: Float[Array, "L H"] | None
+    latent_norm: Float[Array, " L"] | None
+    latent_out: Float[Array, "H L"] | None
+    num_experts: int
+    identity_experts: int
+    activation: Activation
+    weight_on_input: bool
+    scale: float
+    norm_eps: float
+    token_spec: PartitionSpec | None
+    backend: str
+    tiles: TileSettings
+    parallelism: Parallelism | None
+
+    @staticmethod
+    def entries(
+        hidden_size: int,
+        intermediate_size: int,
+        num_experts: int,
+        on_mesh: Parallelism | None,
+        *,
+        gated: bool,
+        use_bias: bool,
+        latent_size: int,
+        use_latent_norm: bool,
+    ) -> Entries:
+        check_sizes(0, latent_size=latent_size)
+        if use_latent_norm and not latent_size:
+            raise ValueError("use_latent_norm=True needs a latent space: give a latent_size.")
+        width, parts = latent_size or hidden_size, (2,) if gated else ()
+        w13 = (num_experts, *parts, intermediate_size, width)
+        w2 = (num_experts, width, intermediate_size)
+        places = routed_shardings(w13, w2, on_mesh)
+        return {
+            "w13": Entry("matrices", w13, places["w13"]),
+            "w2": Entry("matrices", w2, places["w2"]),
+            "b13": Entry("biases", w13[:-1], places["b13"]) if use_bias else None,
+            "b2": Entry("biases", w2[:-1], places["b2"]) if use_bias else None,
+            "latent_in": Entry("matrices", (width, hidden_size)) if latent_size else None,
+            "latent_norm": Entry("gains", (width,)) if use_latent_norm else None,
+            "latent_out": Entry("matrices", (hidden_size, width)) if latent_size else None,
+        }
+
+    @property
+    def experts(self) -> Experts:
+        return Experts(self.w13, self.w2, self.b13, self.b2)
+
+    def quantized(self, scheme: str, **options: Any) -> dict[str, Matrices]:
+        """The entries of the state that quantising replaces."""
+        convert: Any = functools.partial(quantize, scheme=scheme, **options)
+        on_mesh = self.parallelism
+        experts = on_mesh.quantize(convert, self.experts) if on_mesh else convert(self.experts)
+        return {"w13": experts.w13, "w2": experts.w2}
+
+    def __call__(
+        self, x: Float[Array, "... H"], routing: Routing
+    ) -> tuple[Float[Array, "... H"], Int[Array, ""] | int]:
+        """The experts' weighted sum, in x's dtype or float32, and a dispatcher's drops."""
+        if self.latent_in is not None:
+            x = project(x, self.latent_in.astype(x.dtype)).astype(x.dtype)
+        y, dropped = self._run(x, routing)  # It skips the identity experts' ids.
+        if self.identity_experts:
+            weights = jnp.where(routing.ids >= self.num_experts, routing.weights, 0)
+            y = y.astype(jnp.float32) + weights.sum(-1, keepdims=True) * x.astype(jnp.float32)
+        if self.weight_on_input:  # Otherwise the routing's weights hold the scale.
+            y = y.astype(jnp.float32) * jnp.asarray(self.scale, jnp.float32)
+        if self.latent_norm is not None:
+            y = rms_norm(y, self.latent_norm, self.norm_eps)
+        if self.latent_out is not None:
+            y = project(y.astype(x.dtype), self.latent_out.astype(x.dtype))
+        return y, dropped
+
+    def _run(
+        self, x: Float[Array, "... L"], routing: Routing
+    ) -> tuple[Float[Array, "... L"], Int[Array, ""] | int]:
+        options: dict[str, Any] = {
+            "activation": self.activation,
+            "weight_on_input": self.weight_on_input,
+            "token_spec": self.token_spec,
+            "backend": self.backend,
+            "tiles": self.tiles,
+        }
+        if self.parallelism is None:
+            return fused_moe(x, routing, self.experts, **options), 0
+        options |= vars(self.parallelism)
+        y, aux = expert_parallel(x, routing, self.experts, return_aux=True, **options)
+        return y, aux.dropped

@@ -1,0 +1,96 @@
+"""The layer's shared expert: an MLP that every token passes."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import PartitionSpec
+from jaxtyping import Array, Float, Float32
+
+from moe_jax.activation import Activation, activate, as_activation
+from moe_jax.experts import Experts, Matrices
+from moe_jax.nn.checks import check_sizes
+from moe_jax.nn.dense import project
+from moe_jax.nn.state import Entries, Entry
+from moe_jax.quant.array import QuantizedArray
+from moe_jax.quantization import quantize
+from moe_jax.routing.inputs import Mask, without_padding
+from moe_jax.routing.record import Routing
+from moe_jax.runner.fused import fused_moe
+
+
+@dataclasses.dataclass(frozen=True)
+class SharedExpert:
+    """A part of `MoE`: each field is the layer's attribute of that name. S is its `shared_size`."""
+
+    shared_w13: Any  # [*parts, S, H], an array or a `QuantizedArray`.
+    shared_w2: Any  # [H, S], likewise.
+    shared_b13: Float[Array, "*parts S"] | None
+    shared_b2: Float[Array, " H"] | None
+    shared_gate: Float[Array, "1 H"] | None
+    shared_scale: float
+    shared_activation: Activation | None
+    activation: Activation
+    token_spec: PartitionSpec | None
+    backend: str
+
+    @staticmethod
+    def entries(
+        hidden_size: int, size: int, *, gated: bool, use_bias: bool, use_gate: bool
+    ) -> Entries:
+        check_sizes(0, shared_size=size)
+        if (use_gate or use_bias) and not size:
+            setting = "use_shared_gate" if use_gate else "use_shared_bias"
+            raise ValueError(f"{setting}=True needs a shared expert: give a shared_size.")
+        inner = (2, size) if gated else (size,)
+        return {
+            "shared_w13": Entry("matrices", (*inner, hidden_size)) if size else None,
+            "shared_w2": Entry("matrices", (hidden_size, size)) if size else None,
+            "shared_b13": Entry("biases", inner) if use_bias else None,
+            "shared_b2": Entry("biases", (hidden_size,)) if use_bias else None,
+            "shared_gate": Entry("matrices", (1, hidden_size)) if use_gate else None,
+        }
+
+    @property
+    def experts(self) -> Experts:
+        """The weights as a stack of one expert."""
+        lone = Experts(self.shared_w13, self.shared_w2, self.shared_b13, self.shared_b2)
+        return jax.tree.map(lambda leaf: leaf[None], lone)
+
+    def quantized(self, scheme: str, **options: Any) -> dict[str, Matrices]:
+        """The entries of the state that quantising replaces."""
+        options.pop("input_scales", None)  # They were measured on the routed experts.
+        lone = jax.tree.map(lambda leaf: leaf[0], quantize(self.experts, scheme, **options))
+        return {"shared_w13": lone.w13, "shared_w2": lone.w2}
+
+    @jax.named_scope("shared_expert")
+    def __call__(self, x: Float[Array, "... H"], mask: Mask) -> Float32[Array, "... H"]:
+        """The MLP, computed in x's dtype, times its scale and σ(x·gate) if there is a gate."""
+        is_quantized = any(isinstance(w, QuantizedArray) for w in (self.shared_w13, self.shared_w2))
+        run = self._by_backend if is_quantized else self._dense
+        y = run(x, as_activation(self.shared_activation or self.activation))
+        if self.shared_gate is not None:
+            y *= jax.nn.sigmoid(project(x, self.shared_gate.astype(x.dtype)))
+        if self.shared_scale != 1:
+            y *= float(self.shared_scale)
+        has_biases = self.shared_b13 is not None or self.shared_b2 is not None
+        return without_padding(y, mask) if has_biases else y  # Padding is zeros in x.
+
+    def _dense(self, x: Float[Array, "... H"], activation: Activation) -> Float32[Array, "... H"]:
+        def first(part: Any) -> Float32[Array, "... S"]:
+            bias = None if self.shared_b13 is None else self.shared_b13[part]
+            return project(x, self.shared_w13[part].astype(x.dtype), bias)
+
+        hidden = activate(activation, [first(0), first(1)] if activation.gated else [first(...)])
+        return project(hidden.astype(x.dtype), self.shared_w2.astype(x.dtype), self.shared_b2)
+
+    def _by_backend(
+        self, x: Float[Array, "... H"], activation: Activation
+    ) -> Float32[Array, "... H"]:
+        """Only the backends' kernels read quantised matrices, so it runs as a routed layer."""
+        column = x[..., :1]
+        routing = Routing(jnp.zeros_like(column, jnp.int32), jnp.ones_like(column, jnp.float32))
+        options: dict[str, Any] = {"token_spec": self.token_spec, "backend": self.backend}
+        y = fused_moe(x, routing, self.experts, activation=activation, **options)
+        return y.astype(jnp.float32)
