@@ -1,67 +1,29 @@
 """The table of model families: how each one's config.json describes its MoE layers."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
-from typing import Any, Literal
+from collections.abc import Mapping
+from typing import Any
 
+from moe_jax.activation import Activation
+from moe_jax.checkpoints import schedules
 from moe_jax.checkpoints.config import Config
-from moe_jax.checkpoints.limits import MAX_LAYERS
-from moe_jax.routing.scores import Score
-
-# What a layer is: MoE with a learned choice, MoE with a hash table, or anything else.
-LayerKind = Literal["moe", "hash", "dense"]
-
-
-def _every_layer(config: Config) -> list[LayerKind]:
-    return _moe_where(config, lambda n: True)
-
-
-def _after_dense_layers(config: Config) -> list[LayerKind]:
-    return _moe_where(config, lambda n: n >= config.count("first_k_dense_replace", least=0))
-
-
-def _qwen_layers(config: Config) -> list[LayerKind]:
-    config = config.with_defaults({"decoder_sparse_step": 1, "mlp_only_layers": []})
-    step, dense = config.count("decoder_sparse_step"), set(config.get_list("mlp_only_layers", int))
-    return _moe_where(config, lambda n: (n + 1) % step == 0 and n not in dense)
-
-
-def _llama4_layers(config: Config) -> list[LayerKind]:
-    if "moe_layers" in config:
-        return _moe_where(config, lambda n: n in config.get("moe_layers", list))
-    return _moe_where(config, lambda n: (n + 1) % config.count("interleave_moe_layer_step") == 0)
-
-
-def _glm5_layers(config: Config) -> list[LayerKind]:
-    if "mlp_layer_types" not in config:
-        return _after_dense_layers(config)
-    return ["moe" if kind == "sparse" else "dense" for kind in config.get("mlp_layer_types", list)]
-
-
-def _deepseek_v4_layers(config: Config) -> list[LayerKind]:
-    if "mlp_layer_types" in config:
-        kinds = config.get("mlp_layer_types", list)
-        return ["hash" if kind == "hash_moe" else "moe" for kind in kinds]
-    hashed = config.count("num_hash_layers", least=0)
-    return [
-        "hash" if n < hashed else "moe"
-        for n in range(config.count("num_hidden_layers", most=MAX_LAYERS))
-    ]
-
-
-def _nemotron_layers(config: Config) -> list[LayerKind]:
-    if "layers_block_type" in config:
-        kinds = config.get("layers_block_type", list)
-    else:
-        kinds = list(config.get("hybrid_override_pattern", str))
-    return ["moe" if kind in ("moe", "E") else "dense" for kind in kinds]
-
-
-def _moe_where(config: Config, is_moe: Callable[[int], bool]) -> list[LayerKind]:
-    return [
-        "moe" if is_moe(n) else "dense"
-        for n in range(config.count("num_hidden_layers", most=MAX_LAYERS))
-    ]
+from moe_jax.checkpoints.limits import MAX_EXPERTS
+from moe_jax.checkpoints.schedules import Schedule, after_dense, all_but, every_layer
+from moe_jax.checkpoints.settings import (
+    Reader,
+    bound,
+    choice,
+    clamped_silu,
+    gpt_oss_activation,
+    named_activation,
+    optional_size,
+    positive,
+    product,
+    setting,
+    size,
+    softcapped_silu,
+    within,
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,118 +31,377 @@ class Family:
     """One `model_type`.
 
     Attributes:
-        settings: the optional keys of config.json that this family obeys, with their defaults.
-        size_key: the key of a routed expert's intermediate size.
-        shared_keys: keys whose product is the shared expert's intermediate size.
+        arguments: `MoE`'s, where they are not its defaults. Each is a value or a `Reader`.
         layers: what kind each layer is.
-        score, renormalize: hold unless `settings` has scoring_func or norm_topk_prob.
-        transposed: whether stacked expert matrices are stored [E, inputs, outputs].
-        interleaved: whether joined gate and up rows alternate.
-        The rest are `MoE`'s and `Activation`'s arguments.
+        by_layer: keys of config.json that may hold a list, with a value for each layer.
+        drafts: whether draft layers may be stored though config.json does not count any.
+        spellings: names of its own for entries of the state, as in `names.py`.
+        unused: tensors in the block that no text token meets.
+        dense_mlp: whether "mlp" is a dense MLP beside the experts, and not their block.
+        transposed: the entries whose stacks its makers store as [E, inputs, outputs].
+        interleaved: gate and up rows alternate in a tensor that has this in its name.
     """
 
-    settings: Mapping[str, Any] = dataclasses.field(default_factory=dict)
-    size_key: str = "intermediate_size"
-    shared_keys: tuple[str, ...] = ()
-    layers: Callable[[Config], list[LayerKind]] = _every_layer
-    score: Score = "softmax"
-    renormalize: bool = True
-    gated: bool = True
-    weight_on_input: bool = False
-    use_bias: bool = False
-    use_router_bias: bool = False
-    use_selection_bias: bool = False
-    use_shared_gate: bool = False
-    transposed: bool = False
-    interleaved: bool = False
+    arguments: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    layers: Schedule = every_layer
+    by_layer: tuple[str, ...] = ()
+    drafts: bool = False
+    spellings: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    unused: tuple[str, ...] = ()
+    dense_mlp: bool = False
+    transposed: tuple[str, ...] = ()
+    interleaved: str | None = None
 
     def but(self, **changes: Any) -> "Family":
-        """A relative of this family. Its `settings` are laid over this one's."""
-        settings = {**self.settings, **changes.pop("settings", {})}
-        return dataclasses.replace(self, settings=settings, **changes)
+        """A relative of this family. What is not one of its fields is one of its `arguments`."""
+        fields = {name: changes.pop(name) for name in vars(self) if name in changes}
+        return dataclasses.replace(self, arguments={**self.arguments, **changes}, **fields)
 
 
-_PLAIN = Family(settings={"hidden_act": "silu"})
-_FINE_GRAINED = _PLAIN.but(size_key="moe_intermediate_size")
-_QWEN = _FINE_GRAINED.but(shared_keys=("shared_expert_intermediate_size",), use_shared_gate=True)
-_DEEPSEEK = _FINE_GRAINED.but(
-    settings={"routed_scaling_factor": 1.0, "n_group": 1, "topk_group": 1, "n_shared_experts": 1},
-    shared_keys=("moe_intermediate_size", "n_shared_experts"),
-    layers=_after_dense_layers,
+_SIZE, _MOE_SIZE = size("intermediate_size"), size("moe_intermediate_size")
+_SHARED_SIZE = size("shared_expert_intermediate_size", least=0)
+_MLP_BIAS = setting("mlp_bias", default=False)
+_CLAMPED_FIRST = clamped_silu(positive("swiglu_limit", 10.0), "before")
+_STACKS = ("w13", "w2")
+_LIMITS = ("swiglu_limits", "expert_swiglu_limit_list")
+_SHARED_LIMITS = ("swiglu_limits_shared", "share_expert_swiglu_limit_list")
+
+
+def _renormalize(default: bool) -> Reader[bool]:
+    return setting("norm_topk_prob", "moe_renormalize", default=default)
+
+
+def _scale(default: float, *keys: str) -> Reader[float]:
+    return setting(*keys or ["routed_scaling_factor"], default=default)
+
+
+def _shared(default: int, each: Reader[int] = _MOE_SIZE) -> Reader[int]:
+    """Several shared experts are one as wide as all of them."""
+    keys = ("n_shared_experts", "num_shared_experts", "moe_num_shared_experts")
+    return product(each, optional_size(*keys, default=default))
+
+
+def _groups(count: int = 1, top: int = 1, null: int | None = None) -> dict[str, Reader[int]]:
+    return {
+        "num_groups": size("n_group", "num_expert_group", default=count, null=null),
+        "top_groups": size("topk_group", default=top, null=null),
+    }
+
+
+def _if_grouped(reader: Reader[int]) -> Reader[int]:
+    is_grouped = choice("topk_method", "greedy", {"greedy": False, "group_limited_greedy": True})
+    return lambda config: reader(config) if is_grouped(config) else 1
+
+
+def _score(key: str, default: str, *others: str) -> Reader[str]:
+    return choice(key, default, {score: score for score in (default, *others)})
+
+
+def _cohere_share(config: Config) -> float:
+    share = choice("shared_expert_combination_strategy", "average", {"average": 0.5, "sum": 1.0})
+    return share(config) if _shared(0, _SIZE)(config) else 1.0
+
+
+def _kimi_activation(config: Config) -> Activation:
+    if config.values.get("hidden_act") == "situ":
+        return softcapped_silu("activation_situ_beta", "activation_situ_linear_beta")(config)
+    return named_activation()(config)
+
+
+_PLAIN = Family().but(
+    hidden_size=size("hidden_size"),
+    intermediate_size=_SIZE,
+    num_experts=size(
+        "num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts", most=MAX_EXPERTS
+    ),
+    top_k=size(
+        "num_experts_per_tok",
+        "num_experts_per_token",
+        "moe_topk",
+        "moe_top_k",
+        "moe_k",
+        "top_k_experts",
+    ),
+    activation=named_activation(),
 )
-_BIASED_GROUPED = _DEEPSEEK.but(
-    settings={"norm_topk_prob": True}, score="sigmoid", use_selection_bias=True
+_OLMO = _PLAIN.but(renormalize=_renormalize(False))
+_FINE = _PLAIN.but(intermediate_size=_MOE_SIZE)
+_QWEN = _FINE.but(shared_size=_SHARED_SIZE, use_shared_gate=True, drafts=True)
+_GRANITE = _PLAIN.but(shared_size=optional_size("shared_intermediate_size"))
+_BIASED = _FINE.but(score="sigmoid", use_selection_bias=True)
+_DEEPSEEK_V2 = _FINE.but(
+    **{name: _if_grouped(reader) for name, reader in _groups().items()},
+    renormalize=False,
+    scale=_scale(1.0),
+    shared_size=_shared(2),
+    use_shared_bias=_MLP_BIAS,
+    layers=after_dense(0),
+)
+_GROUPED = _BIASED.but(
+    **_groups(),
+    renormalize=_renormalize(True),
+    scale=_scale(1.0),
+    shared_size=_shared(1),
+    layers=after_dense(1),
+    drafts=True,
+)
+_DEEPSEEK_V3 = _GROUPED.but(**_groups(8, 4), scale=_scale(2.5), layers=after_dense(3))
+_DEEPSEEK_V4 = _BIASED.but(
+    score=_score("scoring_func", "sqrtsoftplus", "sigmoid", "softmax"),
+    scale=_scale(1.5),
+    activation=_CLAMPED_FIRST,
+    shared_size=_MOE_SIZE,
+    use_shared_bias=_MLP_BIAS,
+    layers=schedules.deepseek_v4,
+    unused=("gate.bias_vl",),  # It chooses for image tokens.
+)
+_GLM5 = _GROUPED.but(scale=_scale(2.5), layers=after_dense(3))
+_HY_V4 = _GROUPED.but(
+    scale=_scale(2.827), activation=_CLAMPED_FIRST, shared_activation=named_activation()
+)
+_MINIMAX_M3 = _BIASED.but(
+    intermediate_size=_SIZE,
+    scale=_scale(2.0),
+    activation=gpt_oss_activation,
+    shared_size=optional_size("shared_intermediate_size", default=3072),
+)
+_MISTRAL = _GROUPED.but(score="softmax", use_selection_bias=False, group_score="top2")
+_CLAMPED_BY_LAYER: dict[str, Any] = {
+    "activation": clamped_silu(bound(*_LIMITS), "after"),
+    "shared_activation": clamped_silu(bound(*_SHARED_LIMITS), "after"),
+    "by_layer": (*_LIMITS, *_SHARED_LIMITS),
+}
+_STEP = _BIASED.but(
+    **_CLAMPED_BY_LAYER,
+    scale=_scale(1.0, "moe_router_scaling_factor"),
+    shared_size=optional_size("share_expert_dim", "share_expert_dims", default=1280),
+    use_shared_bias=_MLP_BIAS,
+    layers=schedules.step,
+)
+_GPT_OSS = _PLAIN.but(
+    activation=gpt_oss_activation, use_bias=True, use_router_bias=True, transposed=_STACKS
+)
+_GEMMA = _FINE.but(
+    activation=named_activation("hidden_activation", "gelu_pytorch_tanh"),
+    use_router_norm=True,
+    use_expert_scale=True,
+    norm_eps=positive("rms_norm_eps", 1e-6),
+    dense_mlp=True,
+)
+_INKLING = _BIASED.but(
+    score=_score("scoring_func", "sigmoid", "sqrtsoftplus"),
+    scale=_scale(8.0, "route_scale", "routed_scaling_factor"),
+    activation=softcapped_silu("mlp_gate_softcap", "mlp_up_softcap"),
+    spellings={"w13": "experts.w13_weight", "w2": "experts.w2_weight"},
+    interleaved="w13_weight",
 )
 
 FAMILIES: Mapping[str, Family] = {
-    "mixtral": _PLAIN,
-    "granitemoe": _PLAIN,
-    "minimax_m2": _PLAIN.but(score="sigmoid", use_selection_bias=True),
-    "olmoe": _PLAIN.but(settings={"norm_topk_prob": False}),
-    "qwen2_moe": _QWEN.but(settings={"norm_topk_prob": False}, layers=_qwen_layers),
-    "qwen3_moe": _FINE_GRAINED.but(settings={"norm_topk_prob": False}, layers=_qwen_layers),
-    "qwen3_next": _QWEN.but(settings={"norm_topk_prob": True}, layers=_qwen_layers),
-    "qwen3_5_moe": _QWEN,
-    "qwen4_moe": _QWEN.but(settings={"norm_topk_prob": True}),
-    "deepseek_v2": _DEEPSEEK.but(
-        settings={"topk_method": "greedy", "n_shared_experts": 2, "first_k_dense_replace": 0},
-        renormalize=False,
+    "afmoe": _BIASED.but(
+        scale=_scale(1.0, "route_scale"),
+        shared_size=_shared(2),
+        layers=after_dense(1, "num_dense_layers"),
     ),
-    "deepseek_v3": _BIASED_GROUPED.but(
-        settings={
-            "routed_scaling_factor": 2.5,
-            "n_group": 8,
-            "topk_group": 4,
-            "first_k_dense_replace": 3,
-        }
+    "aria": _PLAIN.but(
+        activation=Activation(),
+        shared_activation=named_activation(),
+        shared_size=_shared(2, _SIZE),
+        use_shared_bias=_MLP_BIAS,
+        spellings={"w13": "experts.fc1.weight", "w2": "experts.fc2.weight"},
+        transposed=_STACKS,
     ),
-    "deepseek_v4": _FINE_GRAINED.but(
-        settings={
-            "scoring_func": "sqrtsoftplus",
-            "routed_scaling_factor": 1.5,
-            "swiglu_limit": 10.0,
-            "num_hash_layers": 3,
-        },
-        shared_keys=("moe_intermediate_size",),
-        layers=_deepseek_v4_layers,
+    "axk2": _GROUPED.but(**_groups(null=1), scale=_scale(2.5)),
+    "bailing_hybrid": _DEEPSEEK_V3.but(**_CLAMPED_BY_LAYER, layers=after_dense(2)),
+    "beam": _DEEPSEEK_V3.but(shared_size=0),
+    "cohere2_moe": _PLAIN.but(
+        score=_score("expert_selection_fn", "softmax", "sigmoid"),
+        renormalize=lambda config: (
+            config.values.get("expert_selection_fn") != "sigmoid" or _renormalize(True)(config)
+        ),
+        shared_size=_shared(0, _SIZE),
+        scale=_cohere_share,
+        shared_scale=_cohere_share,
+        layers=after_dense(0),
+    ),
+    "dbrx": Family().but(
+        hidden_size=size("d_model"),
+        intermediate_size=within("ffn_config", size("ffn_hidden_size")),
+        num_experts=within("ffn_config", _PLAIN.arguments["num_experts"]),
+        top_k=within("ffn_config", _PLAIN.arguments["top_k"]),
+        activation=within("ffn_config", within("ffn_act_fn", named_activation("name"))),
+        renormalize=within(
+            "ffn_config", choice("moe_normalize_expert_weights", 1.0, {1: True, None: False})
+        ),
+        spellings={"w13": "experts.mlp.w1 experts.mlp.v1", "w2": "experts.mlp.w2"},
+        transposed=("w2",),
+    ),
+    "deepseek_ocr2": _DEEPSEEK_V2,
+    "deepseek_ref": _DEEPSEEK_V4,
+    "deepseek_v2": _DEEPSEEK_V2,
+    "deepseek_v3": _DEEPSEEK_V3,
+    "deepseek_v32": _DEEPSEEK_V3,
+    "deepseek_v4": _DEEPSEEK_V4,
+    "diffusion_gemma": _GEMMA,
+    "dots1": _GROUPED.but(
+        renormalize=_renormalize(False), shared_size=_shared(0), layers=after_dense(0)
+    ),
+    "dots3_note": _GROUPED.but(
+        shared_size=_shared(
+            1,
+            size(
+                "shared_experts_intermediate_size",
+                "moe_shared_expert_intermediate_size",
+                default=1536,
+            ),
+        )
+    ),
+    "ernie4_5_moe": _FINE.but(
         use_selection_bias=True,
+        shared_size=_shared(2),
+        use_shared_bias=setting("use_bias", default=False),
+        layers=schedules.ernie,
     ),
-    "glm4_moe": _BIASED_GROUPED.but(settings={"first_k_dense_replace": 1}),
-    "glm5_next": _BIASED_GROUPED.but(
-        settings={"routed_scaling_factor": 2.5, "swiglu_limit": 10.0, "first_k_dense_replace": 3},
-        layers=_glm5_layers,
+    "exaone_moe": _GROUPED.but(scale=_scale(2.5)),
+    "flex_olmo": _OLMO,
+    "flint": _FINE.but(
+        score="sigmoid",
+        renormalize=_renormalize(True),
+        shared_size=_SHARED_SIZE,
+        layers=all_but(0, 1),
     ),
-    "nemotron_h": _BIASED_GROUPED.but(
-        settings={"mlp_hidden_act": "relu2"},
-        shared_keys=("moe_shared_expert_intermediate_size",),
-        layers=_nemotron_layers,
-        gated=False,
+    "gemma4": _GEMMA.but(layers=schedules.gemma),
+    "glm4_moe": _GROUPED,
+    "glm4_moe_lite": _GROUPED.but(scale=_scale(1.8)),
+    "glm4v_moe": _GROUPED,
+    "glm5_next": _GLM5.but(activation=_CLAMPED_FIRST),
+    "glm_moe_dsa": _GLM5,
+    "gpt_oss": _GPT_OSS.but(interleaved="gate_up_proj"),
+    "granitemoe": _PLAIN,
+    "granitemoe_swa": _GRANITE,
+    "granitemoehybrid": _GRANITE.but(
+        shared_size=optional_size("shared_intermediate_size", default=1024),
+        layers=schedules.granite_hybrid,
     ),
-    "gpt_oss": Family(
-        settings={"swiglu_alpha": 1.702, "swiglu_limit": 7.0},
-        use_bias=True,
-        use_router_bias=True,
-        transposed=True,
-        interleaved=True,
+    "granitemoeshared": _GRANITE,
+    "hunyuan_v1_moe": _PLAIN.but(shared_size=_SIZE, by_layer=("num_experts", "moe_topk")),
+    "hy_v3": _BIASED.but(
+        scale=_scale(2.826, "router_scaling_factor"),
+        shared_size=_shared(1),
+        use_shared_bias=_MLP_BIAS,
+        layers=after_dense(1),
+    ),
+    "hy_v4": _HY_V4,
+    "hy_v4_vl": _HY_V4,
+    "inkling2": _INKLING,
+    "inkling2_loop": _INKLING,
+    "jamba": _PLAIN.but(renormalize=False, layers=schedules.jamba),
+    "kimi_k2": _DEEPSEEK_V3,
+    "kimi_linear": _GROUPED.but(
+        scale=_scale(2.446),
+        activation=_kimi_activation,
+        latent_size=optional_size("routed_expert_hidden_size"),
+        use_latent_norm=setting("latent_moe_use_norm", default=False),
+        norm_eps=positive("rms_norm_eps", 1e-5),
+    ),
+    "laguna": _BIASED.but(
+        scale=_scale(1.0, "moe_routed_scaling_factor"),
+        logit_cap=bound("moe_router_logit_softcapping"),
+        weight_on_input=choice("moe_apply_router_weight_on_input", False, {False: False}),
+        shared_size=_SHARED_SIZE,
+        layers=after_dense(1),
+    ),
+    "lara_mini": _FINE.but(renormalize=_renormalize(True), shared_size=_SHARED_SIZE),
+    "lfm2_moe": _BIASED.but(
+        use_selection_bias=setting("use_expert_bias", default=True),
+        renormalize=_renormalize(True),
+        scale=_scale(1.0),
+        activation=Activation(),
+        layers=after_dense(2, "num_dense_layers"),
     ),
     "llama4": _PLAIN.but(
-        settings={"interleave_moe_layer_step": 1},
-        shared_keys=("intermediate_size",),
-        layers=_llama4_layers,
         score="sigmoid",
         renormalize=False,
         weight_on_input=True,
-        transposed=True,
+        shared_size=_SIZE,
+        layers=schedules.llama4,
+        transposed=_STACKS,
     ),
+    "longcat_flash": _PLAIN.but(
+        intermediate_size=size("expert_ffn_hidden_size", "moe_intermediate_size"),
+        identity_experts=size("zero_expert_num", default=256, null=0, least=0, most=MAX_EXPERTS),
+        use_selection_bias=True,
+        renormalize=False,
+        scale=_scale(6.0),
+        layers=schedules.longcat,
+    ),
+    "mellum": _FINE.but(renormalize=_renormalize(True)),
+    "mimo_v2_flash": _GROUPED.but(
+        scale=setting("routed_scaling_factor", default=1.0, null=1.0), shared_size=0
+    ),
+    "minicpm5_moe": _GROUPED.but(scale=_scale(3.66)),
+    "minimax": _PLAIN,
+    "minimax_m2": _BIASED.but(intermediate_size=_SIZE),
+    "minimax_m3": _MINIMAX_M3,
+    "minimax_m3_vl": _MINIMAX_M3,
+    "mistral4": _MISTRAL.but(layers=after_dense(0)),
+    "mistral_large4": _MISTRAL.but(renormalize=True),
+    "mixtral": _PLAIN,
+    "nemotron_h": _GROUPED.but(
+        activation=named_activation("mlp_hidden_act", "relu2", gated=False),
+        latent_size=optional_size("moe_latent_size"),
+        shared_size=size("moe_shared_expert_intermediate_size", least=0),
+        use_shared_bias=_MLP_BIAS,
+        layers=schedules.nemotron,
+    ),
+    "olmoe": _OLMO,
+    "openai_privacy_filter": _GPT_OSS,
+    "phimoe": _PLAIN.but(
+        top_k=choice("num_experts_per_tok", 2, {2: 2}),
+        sparsemixer=setting("router_jitter_noise", default=0.01),
+        renormalize=False,
+    ),
+    "qwen2_moe": _QWEN.but(renormalize=_renormalize(False), layers=all_but()),
+    "qwen3_5_moe": _QWEN,
+    "qwen3_moe": _FINE.but(renormalize=_renormalize(False), layers=all_but()),
+    "qwen3_next": _QWEN.but(renormalize=_renormalize(True), layers=all_but()),
+    "qwen3_omni_moe": _FINE.but(renormalize=_renormalize(True), layers=all_but()),
+    "qwen3_vl_moe": _FINE.but(layers=all_but(), transposed=_STACKS),
+    "qwen4_exp": _QWEN.but(renormalize=_renormalize(True)),
+    "qwen4_moe": _QWEN.but(renormalize=_renormalize(True)),
+    "solar_open": _GROUPED.but(layers=after_dense(0)),
+    "step3p5": _STEP,
+    "step3p7": _STEP,
+    "unlimited_ocr": _DEEPSEEK_V2.but(layers=after_dense(1)),
+}
+
+# The other models with experts in transformers, and what each has that `MoE` lacks.
+REFUSED: Mapping[str, str] = {
+    "axk1": "a norm on the block's output",
+    "doge": "experts of one neuron, found by product keys",
+    "ergo": "a norm on each expert's output",
+    "ernie4_5_vl_moe": "one set of experts for text and another for images",
+    "inkling": "shared experts that the router weighs",
+    "jetmoe": "a bias on the block's output",
+    "kolibri1": "a selection bias on the logits",
+    "kolibri1_1": "a selection bias on the logits",
+    "muse_spark": "a norm on each expert's output",
+    "nllb-moe": "an encoder and a decoder, with its own rule for capacity",
+    "switch_transformers": "an encoder and a decoder, with a capacity for each sequence",
+    "zaya": "a router that is an MLP, fed by the layer before",
 }
 
 
 def family_of(config: Config) -> Family:
     model_type = config.get("model_type", str)
-    family = FAMILIES.get(model_type.removesuffix("_text"))
-    if family is None:
+    name = model_type.removesuffix("_text")
+    if name in REFUSED:
         raise ValueError(
-            f"{config.path} has model_type {model_type!r}, which is not a known MoE family. "
+            f"{config.path} has model_type {model_type!r}, which is not supported: "
+            f"it has {REFUSED[name]}."
+        )
+    if name not in FAMILIES:
+        raise ValueError(
+            f"{config.path} has model_type {model_type!r:.80}, which is not a known MoE family. "
             f"Known: {', '.join(sorted(FAMILIES))}."
         )
-    return family
+    return FAMILIES[name]

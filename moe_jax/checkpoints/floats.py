@@ -1,18 +1,76 @@
 """One entry of `MoE`'s state, from a checkpoint's float tensors."""
 
+import dataclasses
+
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from moe_jax.checkpoints.families import Family
-from moe_jax.checkpoints.names import is_per_expert
+from moe_jax.checkpoints.names import expand, is_per_expert
+from moe_jax.checkpoints.spec import Shape
 from moe_jax.checkpoints.tensors import FLOATS, Tensors
 
-# Entries with a gate half and an up half, and the axis on which `MoE` keeps the two.
-_HALVES_AXIS = {"w13": 1, "b13": 1, "shared_w13": 0}
+ROUTED = ("w13", "w2", "b13", "b2")
 
-# Rounding one of these would send some tokens to other experts.
-_DECIDE_ROUTING = ("router", "router_bias")
+# Rounding one of these would change some tokens' experts, or their weights.
+_DECIDE_ROUTING = ("router", "router_bias", "router_norm", "expert_scale")
+
+
+@dataclasses.dataclass(frozen=True)
+class Entry:
+    """An entry of `MoE`'s state, and how it lies in the checkpoint.
+
+    Attributes:
+        patterns: of its tensors' names. Two are the gate half and the up half.
+        halved: whether `shape` has an axis for gate and up, first or after that of the experts.
+        transposed: whether its tensors are stacks of [inputs, outputs].
+        interleaved: whether joined gate and up rows alternate.
+    """
+
+    name: str
+    shape: Shape
+    patterns: list[str]
+    halved: bool
+    transposed: bool = False
+    interleaved: bool = False
+
+    @property
+    def is_routed(self) -> bool:
+        return self.name in ROUTED
+
+    @property
+    def names(self) -> list[str]:
+        return expand(self.patterns, self.shape[0])
+
+    @property
+    def pattern_shape(self) -> Shape:
+        """Of what one pattern stands for, as a stack of [outputs, inputs] if it is routed."""
+        if not self.halved:
+            return self.shape
+        axis = int(self.is_routed)
+        rows, *after = self.shape[axis + 1 :]
+        return (*self.shape[:axis], 2 * rows // len(self.patterns), *after)
+
+
+def check_floats(tensors: Tensors, entry: Entry) -> None:
+    """Raise what `read_floats` would, from the headers alone."""
+    for name in entry.names:
+        tensors.check(name, _stored_shape(tensors, entry, name), FLOATS)
+
+
+def read_floats(tensors: Tensors, entry: Entry, experts: range | None) -> np.ndarray:
+    """An entry of the state; of a routed one, only the part for `experts`."""
+    parts = [_read(tensors, entry, pattern, experts) for pattern in entry.patterns]
+    axis = int(entry.is_routed)
+    if len(parts) == 2:
+        return np.stack(parts, axis)
+    (joined,) = parts
+    if not entry.halved:
+        return joined
+    before, after = joined.shape[:axis], joined.shape[axis + 1 :]
+    if entry.interleaved:
+        return joined.reshape(*before, -1, 2, *after).swapaxes(axis, axis + 1)
+    return joined.reshape(*before, 2, -1, *after)
 
 
 def held_dtype(entry: str, stored: np.dtype, wanted: DTypeLike | None) -> np.dtype:
@@ -29,43 +87,27 @@ def _holds_all(dtype: DTypeLike, of: DTypeLike) -> bool:
     return wide.nexp >= narrow.nexp and wide.nmant >= narrow.nmant
 
 
-def read_floats(
-    tensors: Tensors,
-    entry: str,
-    patterns: list[str],
-    shape: tuple[int, ...],
-    family: Family,
-    experts: range | None,
-) -> np.ndarray:
-    """An entry of the state; of a routed one, only the part for `experts`."""
+def _read(tensors: Tensors, entry: Entry, pattern: str, experts: range | None) -> np.ndarray:
+    def view(name: str) -> np.ndarray:
+        return tensors.view(name, _stored_shape(tensors, entry, name), FLOATS)
 
-    def read(pattern: str, shape: tuple[int, ...]) -> np.ndarray:
-        if experts is None:
-            return tensors.read(pattern, shape)
-        transposed = family.transposed and entry in ("w13", "w2")
-        return _read_experts(tensors, pattern, shape, transposed, experts)
-
-    if not (family.gated and entry in _HALVES_AXIS):
-        return read(patterns[0], shape)
-
-    axis = _HALVES_AXIS[entry]
-    before, (rows, *after) = shape[:axis], shape[axis + 1 :]
-    if len(patterns) == 2:
-        half = (*before, rows, *after)
-        return np.stack([read(name, half) for name in patterns], axis)
-    joined = read(patterns[0], (*before, 2 * rows, *after))
-    before = joined.shape[:axis]
-    if family.interleaved:
-        return joined.reshape(*before, rows, 2, *after).swapaxes(axis, axis + 1)
-    return joined.reshape(*before, 2, rows, *after)
-
-
-def _read_experts(
-    tensors: Tensors, pattern: str, shape: tuple[int, ...], transposed: bool, experts: range
-) -> np.ndarray:
-    """One tensor, or one per expert. The latter are [outputs, inputs] in every family."""
+    if experts is None:
+        return view(pattern).copy()
     if is_per_expert(pattern):
-        return np.stack([tensors.read(pattern.format(e=e), shape[1:]) for e in experts])
-    stored = (shape[0], shape[2], shape[1]) if transposed else shape
-    stack = tensors.view(pattern, stored, FLOATS)[experts.start : experts.stop].copy()
-    return stack.swapaxes(1, 2) if transposed else stack
+        return np.stack([view(pattern.format(e=e)) for e in experts])
+    stack = view(pattern).reshape(_stack_shape(entry))[experts.start : experts.stop].copy()
+    return stack.swapaxes(1, 2) if entry.transposed else stack
+
+
+def _stored_shape(tensors: Tensors, entry: Entry, name: str) -> Shape:
+    if is_per_expert(entry.patterns[0]):
+        return entry.pattern_shape[1:]
+    stack = _stack_shape(entry)
+    # DBRX stacks its experts along their rows.
+    is_flat = len(stack) == 3 and tensors.shape(name) == (stack[0] * stack[1], stack[2])
+    return tensors.shape(name) if is_flat else stack
+
+
+def _stack_shape(entry: Entry) -> Shape:
+    shape = entry.pattern_shape
+    return (shape[0], shape[2], shape[1]) if entry.transposed else shape

@@ -8,7 +8,7 @@ import numpy as np
 from moe_jax.checkpoints.config import Config
 from moe_jax.checkpoints.decoders import StoredMatrix, decode
 from moe_jax.checkpoints.encodings import Codes, Encoding, encoding_of
-from moe_jax.checkpoints.families import Family
+from moe_jax.checkpoints.floats import Entry
 from moe_jax.checkpoints.names import CODE_FIELDS, is_per_expert, sibling
 from moe_jax.checkpoints.tensors import FLOATS, Tensors
 from moe_jax.quant.array import QuantizedArray, from_codes, with_input_scale, with_parts
@@ -31,7 +31,7 @@ def read_quantized(
     patterns: Sequence[str],
     shape: tuple[int, ...],
     encoding: Encoding,
-    family: Family,
+    form: Entry,
     experts: range | None,
 ) -> QuantizedArray:
     """Matrices of `shape`, [E, 2, N, K] with or without either leading axis, in host memory.
@@ -46,14 +46,14 @@ def read_quantized(
         leading[0] = len(experts)
     is_joined = len(leading) > is_routed and len(patterns) == 1
     is_stacked = is_routed and not is_per_expert(patterns[0])
-    if is_stacked and family.transposed and sibling(patterns[0], "blocks") not in tensors.names:
+    if is_stacked and form.transposed and sibling(patterns[0], "blocks") not in tensors.names:
         raise ValueError(f"{patterns[0]} is both transposed and quantised, which is not supported.")
 
     def read(pattern: str, expert: int) -> QuantizedArray:
         stored_shape = (2 * rows if is_joined else rows, columns)
         place = (expert, count) if is_stacked else None
         matrix = StoredMatrix(tensors, pattern.format(e=expert), stored_shape, encoding, place)
-        return _repack(matrix, is_joined, family.interleaved)
+        return _repack(matrix, is_joined, form.interleaved)
 
     stack = _stack(_stack(read(pattern, e) for pattern in patterns) for e in experts or [0])
     array = jax.tree.map(lambda leaf: leaf.reshape((*leading, *leaf.shape[2 + is_joined :])), stack)

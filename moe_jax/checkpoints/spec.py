@@ -1,28 +1,16 @@
 """From config.json and a family's row in the table to the settings of one layer."""
 
 import dataclasses
-import math
-import numbers
 import warnings
-from typing import Any
 
 from moe_jax.activation import Activation
 from moe_jax.checkpoints.config import Config
-from moe_jax.checkpoints.families import Family, LayerKind
-from moe_jax.checkpoints.limits import MAX_EXPERTS
-from moe_jax.routing.scores import Score, check_score
-from moe_jax.routing.selection import Selection
+from moe_jax.checkpoints.families import Family
+from moe_jax.checkpoints.settings import ACTIVATION_NAMES
+from moe_jax.routing.scores import Score
+from moe_jax.routing.selection import GroupScore, Selection
 
-_ACTIVATIONS = {
-    "silu": "silu",
-    "swish": "silu",
-    "gelu": "gelu",
-    "gelu_new": "gelu_tanh",
-    "gelu_pytorch_tanh": "gelu_tanh",
-    "relu2": "relu2",
-}
-_EXPERT_COUNT = ("num_local_experts", "num_experts", "n_routed_experts")
-_NULL_MEANS = {"n_shared_experts": 0, "mlp_only_layers": []}
+Shape = tuple[int, ...]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,106 +22,109 @@ class LayerSpec:
     num_experts: int
     top_k: int
     activation: Activation
-    score: Score
-    renormalize: bool
-    num_groups: int
-    top_groups: int
-    scale: float
-    weight_on_input: bool
-    use_bias: bool
-    use_router_bias: bool
-    use_selection_bias: bool
-    hash_vocab_size: int
-    shared_size: int
-    use_shared_gate: bool
+    score: Score = "softmax"
+    renormalize: bool = True
+    num_groups: int = 1
+    top_groups: int = 1
+    group_score: GroupScore | None = None
+    scale: float = 1.0
+    logit_cap: float | None = None
+    sparsemixer: float | None = None
+    weight_on_input: bool = False
+    use_bias: bool = False
+    use_router_bias: bool = False
+    use_router_norm: bool = False
+    use_selection_bias: bool = False
+    use_expert_scale: bool = False
+    hash_vocab_size: int = 0
+    identity_experts: int = 0
+    latent_size: int = 0
+    use_latent_norm: bool = False
+    norm_eps: float = 1e-6
+    shared_size: int = 0
+    shared_activation: Activation | None = None
+    shared_scale: float = 1.0
+    use_shared_bias: bool = False
+    use_shared_gate: bool = False
+
+    def state_shapes(self) -> dict[str, Shape]:
+        """The entries of the layer's state, by `MoE`'s names."""
+        experts, hidden, inner = self.num_experts, self.hidden_size, self.intermediate_size
+        choices, width = experts + self.identity_experts, self.latent_size or hidden
+        parts, shared = (2,) if self.activation.gated else (), self.shared_size
+        entries = {
+            "router": (True, (choices, hidden)),
+            "router_bias": (self.use_router_bias, (choices,)),
+            "router_norm": (self.use_router_norm, (hidden,)),
+            "selection_bias": (self.use_selection_bias, (choices,)),
+            "expert_scale": (self.use_expert_scale, (choices,)),
+            "hash_table": (self.hash_vocab_size, (self.hash_vocab_size, self.top_k)),
+            "w13": (True, (experts, *parts, inner, width)),
+            "w2": (True, (experts, width, inner)),
+            "b13": (self.use_bias, (experts, *parts, inner)),
+            "b2": (self.use_bias, (experts, width)),
+            "latent_in": (self.latent_size, (width, hidden)),
+            "latent_norm": (self.use_latent_norm, (width,)),
+            "latent_out": (self.latent_size, (hidden, width)),
+            "shared_w13": (shared, (*parts, shared, hidden)),
+            "shared_w2": (shared, (hidden, shared)),
+            "shared_b13": (self.use_shared_bias, (*parts, shared)),
+            "shared_b2": (self.use_shared_bias, (hidden,)),
+            "shared_gate": (self.use_shared_gate, (1, hidden)),
+        }
+        return {entry: shape for entry, (exists, shape) in entries.items() if exists}
 
 
-def layer_spec(config: Config, family: Family, layer: int) -> LayerSpec:
-    _refuse_unsupported(config)
-    config = config.with_defaults(family.settings).with_nulls_as(_NULL_MEANS)
-    hashed = _layer_kind(config, family, layer) == "hash"
-    num_groups, top_groups = _groups(config, family)
-    shared_factors = [config.count(key, least=0) for key in family.shared_keys]
-    spec = LayerSpec(
-        hidden_size=config.count("hidden_size"),
-        intermediate_size=config.count(family.size_key),
-        num_experts=config.count(*_EXPERT_COUNT, most=MAX_EXPERTS),
-        top_k=config.count("num_experts_per_tok"),
-        activation=_activation(config, family),
-        score=_setting(config, family, "scoring_func", family.score),
-        renormalize=_setting(config, family, "norm_topk_prob", family.renormalize),
-        num_groups=num_groups,
-        top_groups=top_groups,
-        scale=_setting(config, family, "routed_scaling_factor", 1.0),
-        weight_on_input=family.weight_on_input,
-        use_bias=family.use_bias,
-        use_router_bias=family.use_router_bias,
-        use_selection_bias=family.use_selection_bias and not hashed,
-        hash_vocab_size=config.count("vocab_size") if hashed else 0,
-        shared_size=math.prod(shared_factors) if shared_factors else 0,
-        use_shared_gate=family.use_shared_gate,
-    )
+def layer_spec(config: Config, family: Family, layer: int, *, hashed: bool) -> LayerSpec:
+    config = _at_layer(config, family.by_layer, layer)
+    read = {name: how(config) if callable(how) else how for name, how in family.arguments.items()}
+    if hashed:
+        read |= {"hash_vocab_size": config.count("vocab_size"), "use_selection_bias": False}
+    if not read.get("shared_size"):
+        read = {name: value for name, value in read.items() if "shared" not in name}
+    if not read.get("latent_size"):
+        read.pop("use_latent_norm", None)
+    if read.get("shared_activation") == read["activation"]:
+        del read["shared_activation"]
+    spec = LayerSpec(**read)
     try:
-        check_score(spec.score)
-        Selection(spec.top_k, num_groups, top_groups, None).check(spec.num_experts)
+        selection = Selection(spec.top_k, spec.num_groups, spec.top_groups, spec.group_score)
+        selection.check(spec.num_experts + spec.identity_experts)
     except ValueError as error:
         raise ValueError(f"{config.path} describes an impossible router: {error}") from error
+    _warn_of_what_is_ignored(config, spec)
     return spec
 
 
-def _refuse_unsupported(config: Config) -> None:
-    if "moe_latent_size" in config:
-        raise ValueError(
-            f"{config.path} sets moe_latent_size: experts in a latent space are not supported."
-        )
+def _at_layer(config: Config, keys: tuple[str, ...], layer: int) -> Config:
+    """With this layer's item in place of each list. A draft layer may have none."""
+    items = {}
+    for key in keys:
+        if isinstance(values := config.values.get(key), list):
+            if len(values) < config.count("num_hidden_layers"):
+                config.refuse(key, "it needs a value for each layer")
+            items[key] = values[layer] if layer < len(values) else None
+    return Config.of(config.path, {**dict.fromkeys(config.nulls), **config.values, **items})
 
 
-def _layer_kind(config: Config, family: Family, layer: int) -> LayerKind:
-    if isinstance(layer, bool) or not isinstance(layer, numbers.Integral):
-        raise TypeError(f"layer={layer!r} must be an int.")
-    kinds = family.layers(config)
-    if not 0 <= layer < len(kinds):
-        raise ValueError(f"There is no layer {layer}: the model has layers 0 to {len(kinds) - 1}.")
-    if kinds[layer] == "dense":
-        sparse = ", ".join(str(n) for n, kind in enumerate(kinds) if kind != "dense")
-        raise ValueError(
-            f"Layer {layer} is dense: it has no experts. The MoE layers are: {sparse or 'none'}."
-        )
-    return kinds[layer]
-
-
-def _setting(config: Config, family: Family, key: str, fixed: Any) -> Any:
-    """The config's value if the family obeys `key`, and otherwise `fixed`."""
-    if key in family.settings:
-        return config.get(key, type(family.settings[key]))
-    if key in config and config.values[key] != fixed:
-        warnings.warn(
-            f"{config.path} has {key}={config.values[key]!r}, which transformers does not obey "
-            f"for this model_type. Using {fixed!r}, as it does.",
-            stacklevel=2,
-        )
-    return fixed
-
-
-def _groups(config: Config, family: Family) -> tuple[int, int]:
-    grouped = "n_group" in family.settings
-    if "topk_method" in family.settings:
-        method = config.get("topk_method", str)
-        if method not in ("greedy", "group_limited_greedy"):
-            raise ValueError(
-                f"{config.path} has topk_method={method!r}. Known: greedy, group_limited_greedy."
+def _warn_of_what_is_ignored(config: Config, spec: LayerSpec) -> None:
+    """Keys that mean something in one family turn up in the configs of others."""
+    used = {
+        "scoring_func": spec.score,
+        "moe_router_activation_func": spec.score,
+        "norm_topk_prob": spec.renormalize,
+        "route_norm": spec.renormalize,
+        "routed_scaling_factor": spec.scale,
+        "swiglu_alpha": spec.activation.alpha,
+        "swiglu_limit": spec.activation.limit,
+    }
+    given = dict(config.values)
+    if (name := ACTIVATION_NAMES.get(str(given.get("hidden_act")))) and spec.activation.gated:
+        used["hidden_act"], given["hidden_act"] = spec.activation.name, name
+    for key, value in used.items():
+        if key in given and given[key] != value:
+            warnings.warn(
+                f"{config.path} has {key}={config.values[key]!r:.80}, which transformers does not "
+                f"obey for this model_type. Using {value!r}, as it does.",
+                stacklevel=2,
             )
-        grouped = method != "greedy"
-    return (config.count("n_group"), config.count("topk_group")) if grouped else (1, 1)
-
-
-def _activation(config: Config, family: Family) -> Activation:
-    key = "mlp_hidden_act" if "mlp_hidden_act" in family.settings else "hidden_act"
-    name = _setting(config, family, key, "silu")
-    if name not in _ACTIVATIONS:
-        raise ValueError(f"{config.path} has {key}={name!r}. Known: {', '.join(_ACTIVATIONS)}.")
-    alpha = _setting(config, family, "swiglu_alpha", None)
-    limit = _setting(config, family, "swiglu_limit", None)
-    if limit is not None and alpha is None:
-        return Activation(_ACTIVATIONS[name], limit=limit, clamp="before")
-    return Activation(_ACTIVATIONS[name], gated=family.gated, alpha=alpha, limit=limit)

@@ -1,7 +1,7 @@
 """Tensors by name, from one safetensors file or from shards that are opened only when needed."""
 
 import reprlib
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import ml_dtypes
@@ -52,8 +52,8 @@ class Tensors:
     def names(self) -> Collection[str]:
         return self._shard_of.keys()
 
-    def unread(self, prefix: str | tuple[str, ...]) -> list[str]:
-        return [name for name in self.names if name.startswith(prefix) and name not in self._seen]
+    def unread(self, names: Iterable[str]) -> list[str]:
+        return [name for name in names if name not in self._seen]
 
     def shape(self, name: str) -> tuple[int, ...]:
         return tuple(self._info(name)["shape"])

@@ -4,6 +4,7 @@ import dataclasses
 import json
 from pathlib import Path
 
+import jax
 import ml_dtypes
 import numpy as np
 import safetensors
@@ -55,6 +56,11 @@ class Checkpoint:
         expected = load_file(folder / "expected.safetensors")
         return cls(config, load_tensors(folder / weights), expected, **case)
 
+    @property
+    def text_config(self):
+        config = self.config.get("thinker_config", self.config)
+        return config.get("text_config", config)
+
     def save(self, folder, shard_of=None):
         """Write one file, or shards and an index if `shard_of` maps tensor names to files."""
         folder.mkdir(parents=True, exist_ok=True)
@@ -73,6 +79,14 @@ class Checkpoint:
 
 def state_of(layer):
     return {name: np.asarray(value) for name, value in nnx.to_pure_dict(nnx.state(layer)).items()}
+
+
+def worst_token_error(layer, expected):
+    y = jax.jit(lambda layer, x, ids: layer(x, token_ids=ids))(
+        layer, expected["x"], expected["token_ids"]
+    )
+    error = np.linalg.norm(np.asarray(y, np.float32) - expected["y"], axis=-1)
+    return (error / np.linalg.norm(expected["y"], axis=-1)).max()
 
 
 def assert_same_layer(layer, fixture):

@@ -70,7 +70,7 @@ def test_weights_that_overflow_float16(tmp_path):
 @pytest.mark.parametrize(
     ("name", "changes", "complaint"),
     [
-        ("mixtral", {"model_type": "llama"}, "'llama'.*Known: deepseek_v2"),
+        ("mixtral", {"model_type": "llama"}, "'llama'.*Known: .*deepseek_v2"),
         ("mixtral", {"model_type": None}, "lacks 'model_type'"),
         ("mixtral", {"num_local_experts": None}, "lacks 'num_local_experts'"),
         ("mixtral", {"num_experts": 8}, "must agree"),
@@ -89,7 +89,14 @@ def test_weights_that_overflow_float16(tmp_path):
         ("deepseek_v4", {"swiglu_limit": None}, "'swiglu_limit' .it is null"),
         ("qwen3_moe", {"mlp_only_layers": ["1"]}, "mlp_only_layers=.*whole number"),
         ("deepseek_v3", {"n_group": 5}, "num_groups=5"),
-        ("nemotron_h", {"moe_latent_size": 8}, "moe_latent_size"),
+        ("nemotron_h", {"moe_latent_size": 8}, "lacks .*fc1_latent_proj"),
+        ("mixtral", {"model_type": "zaya"}, "'zaya', which is not supported: it has a router"),
+        ("mellum", {"mlp_layer_types": ["sparse"]}, "each of the 4 layers needs one of"),
+        ("mellum", {"mlp_layer_types": ["spares"] * 4}, "each of the 4 layers needs one of"),
+        ("hunyuan_v1_moe", {"moe_topk": [1, 2, 3]}, "moe_topk=.* a value for each layer"),
+        ("kimi_linear", {"norm_topk_prob": True, "moe_renormalize": False}, "must agree"),
+        ("laguna", {"moe_apply_router_weight_on_input": True}, "weight_on_input=True"),
+        ("phimoe", {"num_experts_per_tok": 3}, "num_experts_per_tok=3. Known: 2"),
     ],
 )
 def test_a_bad_config_is_named(name, changes, complaint, tmp_path):

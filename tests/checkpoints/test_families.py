@@ -6,22 +6,33 @@ from flax import nnx
 
 from moe_jax.checkpoints.families import FAMILIES
 from moe_jax.nn import MoE, RouterState
-from tests.checkpoints.folders import FIXTURES, Checkpoint, assert_same_layer, state_of
+from tests.checkpoints.folders import (
+    FIXTURES,
+    Checkpoint,
+    assert_same_layer,
+    state_of,
+    worst_token_error,
+)
 
 NAMES = sorted(folder.name for folder in FIXTURES.iterdir())
 WITH_TWO_LAYOUTS = [name for name in NAMES if (FIXTURES / name / "stacked.safetensors").exists()]
-
-
-def worst_token_error(layer, expected):
-    y = jax.jit(lambda layer, x, ids: layer(x, token_ids=ids))(
-        layer, expected["x"], expected["token_ids"]
-    )
-    error = np.linalg.norm(np.asarray(y, np.float32) - expected["y"], axis=-1)
-    return (error / np.linalg.norm(expected["y"], axis=-1)).max()
+OTHER_NAMES = {
+    "deepseek_ref": "deepseek_v4",
+    "kimi_k2": "deepseek_v3",
+    "minimax_m3": "minimax_m3_vl",
+    "step3p5": "step3p7",
+}
 
 
 def test_every_family_has_a_fixture():
-    assert set(FAMILIES) <= set(NAMES)
+    assert set(FAMILIES) <= {*NAMES, *OTHER_NAMES}
+
+
+@pytest.mark.parametrize(("model_type", "name"), OTHER_NAMES.items())
+def test_a_makers_name_for_a_family(model_type, name, tmp_path):
+    checkpoint = Checkpoint.named(name)
+    checkpoint.config = {**checkpoint.text_config, "model_type": model_type}
+    assert_same_layer(checkpoint.load(tmp_path), name)
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -58,11 +69,14 @@ def test_the_dense_layers_are_those_of_transformers(name):
         ("olmoe", "norm_topk_prob", {}),
         ("qwen3_next", "norm_topk_prob", {}),
         ("gpt_oss", "swiglu_alpha", {}),
+        ("mimo_v2_flash", "mlp_layer_types", {"moe_layer_freq": [0, 1, 1, 1]}),
+        ("step3p7", "mlp_layer_types", {"moe_layers_enum": "2, 3"}),
+        ("step3p7", "n_routed_experts", {"moe_num_experts": 6}),
     ],
 )
 def test_older_configs_give_the_same_layer(name, new_key, old_spelling, tmp_path):
     checkpoint = Checkpoint.named(name)
-    config = checkpoint.config.get("text_config", checkpoint.config)
+    config = checkpoint.text_config
     del config[new_key]
     config.update(old_spelling)
     assert_same_layer(checkpoint.load(tmp_path), name)
@@ -143,7 +157,7 @@ def test_no_cast_rounds_the_router_or_its_bias(stored, wanted, tmp_path):
 def test_a_switch_set_to_null_is_off(name, tmp_path):
     """These were recorded with the switch off, though it is on by default."""
     checkpoint = Checkpoint.named(name)
-    checkpoint.config.get("text_config", checkpoint.config)["norm_topk_prob"] = None
+    checkpoint.text_config["norm_topk_prob"] = None
     assert_same_layer(checkpoint.load(tmp_path), name)
 
 

@@ -1,30 +1,15 @@
-"""Checkpoints that claim too much are refused at once, in a process that is short of memory."""
+"""Checkpoints that claim too much are refused at once, on a machine that is short of memory."""
 
 import json
-import re
-import subprocess
-import sys
 
 import pytest
 
-from tests.checkpoints.folders import FIXTURES, INDEX, Checkpoint
+from moe_jax.nn import MoE
+from tests.checkpoints.folders import INDEX, Checkpoint
+from tests.limits import a_second_and_little_memory
 
 SHARD = "shard.safetensors"
 DEEP = b'{"deep": ' + b"[" * 200_000 + b"]" * 200_000 + b"}"
-SCRIPT = """
-import json, pathlib, resource, sys, time
-from moe_jax.checkpoints.layer import read_layer
-
-pages = int(pathlib.Path("/proc/self/statm").read_text().split()[0])
-cap = pages * resource.getpagesize() + 2**29
-resource.setrlimit(resource.RLIMIT_AS, (cap, cap))
-for folder in pathlib.Path(sys.argv[1]).iterdir():
-    start = time.process_time()
-    try:
-        read_layer(folder, 3, None)
-    except Exception as error:
-        print(json.dumps([folder.name, repr(error), time.process_time() - start]), flush=True)
-"""
 
 
 def setting(**changes):
@@ -59,6 +44,7 @@ MANY_SHARDS = json.dumps({"weight_map": {n: str(n) for n in range(20_000)}}).enc
 CASES = {
     "experts": (setting(n_routed_experts=1_200_000_000), "n_routed_experts=.* limit is 16384"),
     "layers": (setting(num_hidden_layers=10**10), "num_hidden_layers=.* limit is 4096"),
+    "listed layers": (setting(mlp_layer_types=["sparse"] * 10**6), "limit is 4096"),
     "width": (setting(hidden_size=10**30), "hidden_size=.* limit is 16777216"),
     "shared experts": (setting(n_shared_experts=10**12), "n_shared_experts=.* limit"),
     "experts at the limit": (setting(n_routed_experts=2**14), "lacks .*experts.12"),
@@ -76,20 +62,10 @@ CASES = {
 }
 
 
-@pytest.fixture(scope="module")
-def outcomes(tmp_path_factory):
-    root = tmp_path_factory.mktemp("limits")
-    for name, (edit, _) in CASES.items():
-        edit(Checkpoint.named("deepseek_v3").save(root / name, lambda name: SHARD))
-    command = [sys.executable, "-c", SCRIPT, root]
-    printed = subprocess.check_output(command, cwd=FIXTURES.parents[2], timeout=120)
-    return {name: outcome for name, *outcome in map(json.loads, printed.splitlines())}
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="caps memory as Linux does")
 @pytest.mark.parametrize("name", CASES)
-def test_the_refusal_is_clear_and_quick(name, outcomes):
-    error, seconds = outcomes[name]
-    assert re.match(f"ValueError.*{CASES[name][1]}", error), error
-    assert len(error) < 1000
-    assert seconds < 1
+def test_the_refusal_is_clear_and_quick(name, tmp_path):
+    edit, complaint = CASES[name]
+    edit(Checkpoint.named("deepseek_v3").save(tmp_path, lambda name: SHARD))
+    with a_second_and_little_memory(), pytest.raises(ValueError, match=complaint) as refusal:
+        MoE.from_pretrained(tmp_path, layer=3)
+    assert len(str(refusal.value)) < 1000
