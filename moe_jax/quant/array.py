@@ -15,6 +15,7 @@ from moe_jax.quant.codes import SMALLEST_AMAX, from_e2m1, from_e8m0
 from moe_jax.quant.gradients import straight_through
 from moe_jax.quant.loop import map_stack
 from moe_jax.quant.packing import pack, unpack
+from moe_jax.quant.plain import plain_arguments
 from moe_jax.quant.schemes import SCHEMES, is_per_tensor
 from moe_jax.quant.sharding import Sides, Splits, keeping_splits, splits_of
 
@@ -99,9 +100,9 @@ class QuantizedArray:
 
     def unpacked(self) -> dict[str, Any]:
         """The keyword arguments from which `quantized_array` makes this array again."""
-        from moe_jax.quant.prequantized import arguments_of  # It is built on this module.
-
-        return arguments_of(self)
+        leaves = {name: getattr(self, name) for name in leaf_axes(self)}
+        width, splits = self.block[1], splits_of_codes(self)
+        return plain_arguments(leaves, self.scheme, self.matrix_shape, width, splits)
 
     def _per_weight(self, grid: Shaped[Array, "... across down"]) -> Float32[Array, "... N K"]:
         return repeat_blocks(grid.mT.astype(jnp.float32), self.block, self.matrix_shape)

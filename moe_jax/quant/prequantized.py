@@ -1,26 +1,18 @@
 """Taking in weights that were quantised elsewhere, in the layouts that SGLang and vLLM use."""
 
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, UInt8
 
-from moe_jax.quant.array import (
-    QuantizedArray,
-    codes_of,
-    from_codes,
-    leaf_axes,
-    sides_of,
-    splits_of_codes,
-    with_input_scale,
-)
-from moe_jax.quant.blocks import grid_shape, pad_to_blocks
+from moe_jax.quant.array import QuantizedArray, from_codes, sides_of, with_input_scale
+from moe_jax.quant.blocks import grid_shape
 from moe_jax.quant.loop import map_stack
-from moe_jax.quant.schemes import SCHEMES, WHOLE_ROW, check_extras, scale_block, scheme_named
-from moe_jax.quant.sharding import PLAIN, Sides, keeping_splits, splits_of
+from moe_jax.quant.plain import plain_sides
+from moe_jax.quant.schemes import SCHEMES, check_extras, scale_block, scheme_named
+from moe_jax.quant.sharding import keeping_splits, splits_of
 
 _SCALE_DTYPES: dict[str | None, tuple[DTypeLike, ...]] = {  # By the kind of codes.
     None: (jnp.float32, jnp.bfloat16, jnp.float16),
@@ -28,7 +20,6 @@ _SCALE_DTYPES: dict[str | None, tuple[DTypeLike, ...]] = {  # By the kind of cod
     "mxfp4": (jnp.uint8,),
     "nvfp4": (jnp.float8_e4m3fn,),
 }
-_MXFP4_SIDES = (-3, -2)
 
 
 def quantized_array(
@@ -101,21 +92,6 @@ def quantized_array(
     return array if input_scale is None else with_input_scale(array, input_scale)
 
 
-def arguments_of(array: QuantizedArray) -> dict[str, Any]:
-    """The inverse of `quantized_array`."""
-    rule, (_, columns), (_, width) = SCHEMES[array.scheme], array.matrix_shape, array.block
-    unit = width if rule.codes == "mxfp4" else 8 // rule.bits
-    if columns % unit:
-        raise ValueError(
-            f"Unpacked {array.scheme} rows hold a multiple of {unit} values, and these have "
-            f"{columns}. Use to_dense()."
-        )
-    arguments: dict[str, Any] = {"scheme": array.scheme, **_unpack(array)}
-    if rule.is_packed:
-        arguments["group_size"] = width if width in rule.group_sizes else WHOLE_ROW
-    return arguments
-
-
 @functools.partial(jax.jit, static_argnames=("scheme", "block"))
 def _repack(arrays: dict[str, Array], scheme: str, block: tuple[int, int]) -> QuantizedArray:
     rule = SCHEMES[scheme]
@@ -135,40 +111,12 @@ def _repack(arrays: dict[str, Array], scheme: str, block: tuple[int, int]) -> Qu
             codes, scales, zero_points, scheme, block, matrix_scale, arrays.get("group_ids")
         )
 
-    sides = _MXFP4_SIDES if rule.codes == "mxfp4" else PLAIN
-    splits = splits_of(arrays["data"], arrays["scales"].ndim - 2, sides)
+    splits = splits_of(arrays["data"], arrays["scales"].ndim - 2, plain_sides(scheme))
     return keeping_splits(functools.partial(map_stack, one_expert), arrays, splits, sides_of)
-
-
-@jax.jit
-def _unpack(array: QuantizedArray) -> dict[str, Array]:
-    is_mxfp4 = SCHEMES[array.scheme].codes == "mxfp4"
-
-    def one_expert(array: QuantizedArray) -> dict[str, Array]:
-        arrays = {name: getattr(array, name) for name in leaf_axes(array)}
-        data, zero_points = codes_of(array), array.zero_points
-        if array.bits == 4:
-            data, zero_points = jax.tree.map(_pairs, (data, zero_points))
-        if zero_points is not None:
-            arrays["zero_points"] = zero_points.mT
-        data = data.reshape(*data.shape[:-1], -1, 16) if is_mxfp4 else data
-        return arrays | {"data": data, "scales": array.scales.mT}
-
-    def sides(arrays: dict[str, Array]) -> list[Sides]:
-        known = {"data": _MXFP4_SIDES if is_mxfp4 else PLAIN, "scales": PLAIN, "zero_points": PLAIN}
-        return [known.get(name, (None, None)) for name in sorted(arrays)]
-
-    every = functools.partial(map_stack, one_expert) if array.ndim > 2 else one_expert
-    return keeping_splits(every, array, splits_of_codes(array), sides)
 
 
 def _nibbles(pairs: UInt8[Array, "... n"]) -> UInt8[Array, "... 2*n"]:
     return jnp.stack([pairs & 15, pairs >> 4], axis=-1).reshape(*pairs.shape[:-1], -1)
-
-
-def _pairs(nibbles: UInt8[Array, "... 2*n"]) -> UInt8[Array, "... n"]:
-    even = pad_to_blocks(nibbles, (1, 2))
-    return even[..., 0::2] | even[..., 1::2] << 4
 
 
 def _logical_shape(data: Array, scheme: str) -> tuple[tuple[int, ...], tuple[int, int]]:
