@@ -1,192 +1,186 @@
-"""From config.json's `quantization_config` to how a quantised matrix is stored."""
+"""How each matrix is quantised: by what its tensors show, and for the rest by the config.
 
-import dataclasses
-from collections.abc import Callable, Mapping
-from typing import Any, Literal, NoReturn
+The shapes tell a matrix's bits and groups. So the patterns with which GPTQ's `dynamic` and
+auto-round's `extra_config` give single modules their own rules never need to be matched.
+"""
 
-from moe_jax.checkpoints.config import Config
-from moe_jax.quant.schemes import BLOCK_SIDE, SCHEMES, WHOLE_ROW
+import functools
+from collections.abc import Callable, Mapping, Sequence
 
-Layout = Literal["bytes", "mxfp4", "packed", "gptq", "gptq_v2", "awq"]
+from moe_jax.checkpoints.claims import (
+    BLOCK,
+    FP8_SCHEMES,
+    FP8_SPANS,
+    choice,
+    fp4,
+    integers,
+    refuse,
+    span_of,
+)
+from moe_jax.checkpoints.compressed import compressed_tensors
+from moe_jax.checkpoints.config import Config, read_optional_config
+from moe_jax.checkpoints.files import CONFIG, Files
+from moe_jax.checkpoints.matrix import (
+    INPUT_SCALE_FIELDS,
+    Encoding,
+    Layout,
+    Span,
+    StoredMatrix,
+    ZeroPoints,
+)
 
-_BLOCK = [BLOCK_SIDE, BLOCK_SIDE]
-_INTEGER_SCHEMES = {4: "int4_w4a16", 8: "int8_w8a16"}
+Matrices = Sequence[StoredMatrix]
 
-
-@dataclasses.dataclass(frozen=True)
-class Encoding:
-    """A scheme, and the layout of its tensors on disk."""
-
-    layout: Layout
-    scheme: str
-    group_size: int | None = None
-    symmetric: bool = True
-    static_input: bool = False
-
-
-@dataclasses.dataclass(frozen=True)
-class Codes:
-    """The tensor that holds a matrix's codes: the end of its name, and its safetensors dtype."""
-
-    field: str
-    dtype: str
-
-
-def quantization_settings(config: Config) -> Config | None:
-    """None if the checkpoint is not quantised. Raises if its method is not one of ours."""
-    for key in ("quantization_config", "compression_config"):
-        if key in config and config.get(key, dict):
-            settings = config.section(key)
-            method = settings.with_defaults({"quant_method": "an unnamed method"})
-            if (name := method.get("quant_method", str)) not in _METHODS:
-                raise ValueError(
-                    f"{config.path} describes a checkpoint quantised with {name}, which is not "
-                    f"supported. Supported: {', '.join(_METHODS)}."
-                )
-            return settings
-    return None
+_AUTO_ROUND_LAYOUTS: Mapping[str, Layout] = {
+    **dict.fromkeys(("auto_round:auto_gptq", "auto_round:gptq", "auto"), "gptq"),
+    **dict.fromkeys(("auto_round", "auto_round:gptqmodel"), "gptq_v2"),
+    **dict.fromkeys(("auto_round:auto_awq", "auto_round:awq"), "awq"),
+}
+_MODELOPT_ALGORITHMS = (
+    *("MIXED_PRECISION", "FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO", "MXFP8"),
+    *("NVFP4", "W4A16_NVFP4", "MXFP4", "W4A16_MXFP4", "W4A8_MXFP4_FP8"),
+)
 
 
-def encoding_of(settings: Config, codes: Codes) -> Encoding:
-    encoding = _METHODS[settings.get("quant_method", str)](settings, codes)
-    if encoding.group_size not in (None, *SCHEMES[encoding.scheme].group_sizes):
-        _refuse(settings, f"group_size={encoding.group_size}")
-    return encoding
+class Quantization:
+    """What a checkpoint says of its quantisation. Raises if its method is not one of ours."""
+
+    def __init__(self, config: Config, files: Files) -> None:
+        self._files, self._in_config = files, None
+        for key in ("compression_config", "quantization_config"):
+            if key in config and config.get(key, dict):
+                self._in_config = _with_method(config.section(key))
+
+    @property
+    def is_in_config(self) -> bool:
+        return self._in_config is not None
+
+    def encodings(self, matrices: Matrices) -> list[Encoding]:
+        """Of matrices that are not in floats, from their headers."""
+        if (settings := self._settings) is None:
+            raise ValueError(
+                f"{matrices[0].codes} is stored as {matrices[0].dtype}, but {CONFIG} has no "
+                "quantization_config, and there is no hf_quant_config.json."
+            )
+        return _METHODS[settings.get("quant_method", str)](settings, matrices)
+
+    @functools.cached_property
+    def _settings(self) -> Config | None:
+        """The other files are asked for this late so that a float model never waits for the Hub."""
+        if self._in_config is not None:
+            return self._in_config
+        if (file := read_optional_config(self._files, "hf_quant_config.json")) is not None:
+            return _with_method(file.section("quantization") if "quantization" in file else file)
+        if (file := read_optional_config(self._files, "quantize_config.json")) is not None:
+            return _with_method(file.with_defaults({"quant_method": "gptq"}))
+        return None
 
 
-def _fp8(settings: Config, codes: Codes) -> Encoding:
-    if codes.dtype == "I8":  # DeepSeek-V4's routed experts.
-        return Encoding("mxfp4", "mxfp4")
-    if "weight_block_size" not in settings:
-        static = _choice(settings, "activation_scheme", "dynamic", "static") == "static"
-        return Encoding("bytes", "fp8_tensor", static_input=static)
-    _choice(settings, "weight_block_size", _BLOCK)
-    _choice(settings, "activation_scheme", "dynamic")
-    return Encoding("bytes", "fp8_block")
+def _with_method(settings: Config) -> Config:
+    unnamed = "modelopt" if "quant_algo" in settings else "an unnamed method"
+    default = {"quant_method": unnamed}
+    settings = settings.with_nulls_as(default).with_defaults(default)
+    if (name := settings.get("quant_method", str)) not in _METHODS:
+        raise ValueError(
+            f"{settings.path} describes a checkpoint quantised with {name[:100]}, which is not "
+            f"supported. Supported: {', '.join(_METHODS)}."
+        )
+    return settings
 
 
-def _gptq(settings: Config, codes: Codes) -> Encoding:
-    _choice(settings, "is_marlin_format", False)
+def _fp8(settings: Config, matrices: Matrices) -> list[Encoding]:
+    """DeepSeek-V4 calls itself fp8, and so does NVIDIA's copy, but their routed experts are fp4."""
+    claimed = [span_of(settings, "weight_block_size")] if "weight_block_size" in settings else []
+    static = choice(settings, "activation_scheme", "dynamic", "static") == "static"
+    return [
+        fp4(matrix) if matrix.dtype in ("I8", "U8") else _scaled(settings, matrix, claimed, static)
+        for matrix in matrices
+    ]
+
+
+def _scaled(settings: Config, matrix: StoredMatrix, claimed: list[Span], static: bool) -> Encoding:
+    """An fp8 matrix, whose input is rounded as its own span suggests."""
+    span = matrix.span_of_scales(claimed, FP8_SPANS) or (*claimed, "tensor")[0]
+    if static and span != "tensor":
+        refuse(settings, "activation_scheme='static' and more than one scale for a matrix")
+    return Encoding(
+        "bytes",
+        FP8_SCHEMES.get(span, "fp8_block"),
+        matrix.block(span),
+        static_input=static or (span == "tensor" and bool(matrix.find(*INPUT_SCALE_FIELDS))),
+        dequantized=span not in FP8_SCHEMES,
+    )
+
+
+def _modelopt(settings: Config, matrices: Matrices) -> list[Encoding]:
+    layers = settings.section("quantized_layers") if "quantized_layers" in settings else None
+
+    def encoding(matrix: StoredMatrix) -> Encoding:
+        rule, module = settings, matrix.module
+        while layers is not None and module and module not in layers:
+            module = module.rpartition(".")[0]  # All of a layer's experts may share an entry.
+        if layers is not None and module:
+            rule = layers.section(module)
+        algorithm = choice(rule, "quant_algo", *_MODELOPT_ALGORITHMS)
+        if matrix.dtype == "U8":
+            return fp4(matrix, fp8_inputs=algorithm == "W4A8_MXFP4_FP8")
+        claimed: list[Span] = [BLOCK] if algorithm == "FP8_PB_WO" else []
+        return _scaled(settings, matrix, claimed, static=False)
+
+    return list(map(encoding, matrices))
+
+
+def _gptq(settings: Config, matrices: Matrices) -> list[Encoding]:
+    choice(settings, "is_marlin_format", False)
+    choice(settings, "rotation", None)
     versions = {
-        _choice(settings, key, "gptq", "gptq_v2")
+        choice(settings, key, "gptq", "gptq_v2")
         for key in ("checkpoint_format", "format")
         if key in settings
     }
     if len(versions) > 1:
-        _refuse(settings, "a checkpoint_format and a format that differ")
-    return Encoding(
-        versions.pop() if versions else "gptq",
-        _INTEGER_SCHEMES[_choice(settings, "bits", 4, 8)],
-        settings.get("group_size", int),
-        symmetric=_choice(settings, "sym", True, False),
-    )
+        refuse(settings, "a checkpoint_format and a format that differ")
+    return _words(settings, matrices, versions.pop() if versions else "gptq", "dynamic")
 
 
-def _awq(settings: Config, codes: Codes) -> Encoding:
+def _awq(settings: Config, matrices: Matrices) -> list[Encoding]:
     for key in ("version", "format"):
-        _choice(settings, key, "gemm", "GEMM")
-    _choice(settings, "bits", 4)
-    _choice(settings, "zero_point", True)
-    return Encoding("awq", "int4_w4a16", settings.get("group_size", int), symmetric=False)
+        choice(settings, key, "gemm", "GEMM")
+    choice(settings, "bits", 4)
+    choice(settings, "zero_point", True)
+    return _words(settings, matrices, "awq", "dynamic")
 
 
-def _compressed_tensors(settings: Config, codes: Codes) -> Encoding:
-    """A group's targets are patterns, which are not run: a group is known by its kind of codes."""
-    _choice(settings, "transform_config", {})
-    if "sparsity_config" in settings:
-        _choice(settings.section("sparsity_config"), "format", "dense")
-    groups = settings.section("config_groups")
-    candidates = [groups.section(name) for name in groups.values]
-    if len(candidates) > 1:
-        candidates = [group for group in candidates if _could_hold(group, codes)]
-    encodings = {_compressed_group(settings, group, codes) for group in candidates}
-    if len(encodings) != 1:
-        _refuse(settings, f"{len(encodings)} kinds of config_groups for {codes.dtype} codes")
-    return encodings.pop()
+def _auto_round(settings: Config, matrices: Matrices) -> list[Encoding]:
+    choice(settings, "data_type", "int")
+    choice(settings, "act_bits", 16, 32)
+    choice(settings, "rotation_config", None, {})
+    key = "packing_format" if "packing_format" in settings else "backend"  # Its older name.
+    packing = choice(settings, key, *_AUTO_ROUND_LAYOUTS)
+    return _words(settings, matrices, _AUTO_ROUND_LAYOUTS[packing], "extra_config")
 
 
-def _could_hold(group: Config, codes: Codes) -> bool:
-    if "weights" not in group:
-        return False
-    weights = group.section("weights")
-    is_float, is_narrow = weights.get("type", str) == "float", weights.get("num_bits", int) < 8
-    if codes.field == "weight_packed":
-        is_packed = is_narrow or "input_activations" not in group
-        return is_packed and is_float == (codes.dtype == "U8")
-    return not is_narrow and is_float == codes.dtype.startswith("F8")
-
-
-def _compressed_group(settings: Config, group: Config, codes: Codes) -> Encoding:
-    formats = ("float", "int", "naive", "pack", "mxfp4-pack")
-    owner = group if "format" in group else settings
-    _choice(owner, "format", *(f"{name}-quantized" for name in formats))
-    if "output_activations" in group:
-        _refuse(settings, "output_activations")
-    weights = group.section("weights")
-    inputs = group.section("input_activations") if "input_activations" in group else None
-    symmetric = _choice(weights, "symmetric", True, False)
-    described = _describe(weights), _describe(inputs) if inputs else "float"
-    if described in _COMPRESSED:
-        return _COMPRESSED[described]
-
-    bits, strategy = weights.get("num_bits", int), weights.get("strategy", str)
-    is_packed = codes.field == "weight_packed"
-    is_integer = weights.get("type", str) == "int" and bits in _INTEGER_SCHEMES
-    is_stored_whole = is_packed or (bits == 8 and symmetric)
-    if inputs or not (is_integer and is_stored_whole and strategy in ("group", "channel")):
-        _refuse(settings, "{} weights and {} activations".format(*described))
-    group_size = weights.get("group_size", int) if strategy == "group" else WHOLE_ROW
-    return Encoding(
-        "packed" if is_packed else "bytes", _INTEGER_SCHEMES[bits], group_size, symmetric
+def _words(settings: Config, matrices: Matrices, layout: Layout, key: str) -> list[Encoding]:
+    """GPTQ's and AWQ's int32 words. `key` holds the rules for single modules."""
+    overrides = settings.section(key) if key in settings else Config(settings.path, {})
+    rules = [settings.with_defaults({"sym": True})]
+    rules += [overrides.section(name) for name, rule in overrides.values.items() if rule]
+    spans = {span_of(rule, "group_size"): None for rule in rules if "group_size" in rule}
+    symmetric = {rule.get("sym", bool) for rule in rules if "sym" in (*rule.values, *rule.nulls)}
+    if layout == "awq":
+        symmetric = {False}
+    zero_points: ZeroPoints = (
+        "yes" if True not in symmetric else "maybe" if False in symmetric else "no"
     )
+    return [integers(settings, matrix, layout, list(spans), zero_points) for matrix in matrices]
 
 
-def _describe(side: Config) -> str:
-    """The weights' or the activations' settings in words, such as "dynamic int8 per token"."""
-    strategy = side.get("strategy", str)
-    size = side.values.get("block_structure" if strategy == "block" else "group_size")
-    words = [
-        "dynamic" if side.values.get("dynamic") else "static",
-        *(() if side.values.get("symmetric", True) else ("asymmetric",)),
-        f"{side.get('type', str)}{side.get('num_bits', int)} per {strategy}",
-        *((f"of {size}",) if "group" in strategy or strategy == "block" else ()),
-    ]
-    return " ".join(words)
-
-
-def _choice(settings: Config, key: str, *allowed: Any) -> Any:
-    """The value of `key`, which must be one of `allowed`. The first is its default."""
-    value = settings.values.get(key, allowed[0])
-    if value not in allowed:
-        _refuse(settings, f"{key}={value!r}")
-    return value
-
-
-def _refuse(settings: Config, what: str) -> NoReturn:
-    raise ValueError(f"{settings.path} describes quantisation with {what}, which is not supported.")
-
-
-# By the weights and the activations of a compressed-tensors group.
-_COMPRESSED: Mapping[tuple[str, str], Encoding] = {
-    ("static float8 per tensor", "static float8 per tensor"): Encoding(
-        "bytes", "fp8_tensor", static_input=True
-    ),
-    ("static float8 per tensor", "dynamic float8 per tensor"): Encoding("bytes", "fp8_tensor"),
-    ("static float8 per channel", "dynamic float8 per token"): Encoding("bytes", "fp8_channel"),
-    ("static int8 per channel", "dynamic int8 per token"): Encoding("bytes", "int8_channel"),
-    ("static float8 per block of [128, 128]", "dynamic float8 per group of 128"): Encoding(
-        "bytes", "fp8_block"
-    ),
-    ("static int8 per block of [128, 128]", "dynamic int8 per group of 128"): Encoding(
-        "bytes", "int8_block"
-    ),
-    ("static float4 per group of 32", "float"): Encoding("mxfp4", "mxfp4"),
-}
-
-_METHODS: Mapping[str, Callable[[Config, Codes], Encoding]] = {
+_METHODS: Mapping[str, Callable[[Config, Matrices], list[Encoding]]] = {
     "fp8": _fp8,
-    "compressed-tensors": _compressed_tensors,
+    "compressed-tensors": compressed_tensors,
+    "modelopt": _modelopt,
     "gptq": _gptq,
+    "auto-round": _auto_round,
     "awq": _awq,
-    "mxfp4": lambda settings, codes: Encoding("mxfp4", "mxfp4"),
+    "mxfp4": lambda settings, matrices: list(map(fp4, matrices)),
 }

@@ -9,9 +9,9 @@ from jax.typing import DTypeLike
 
 from moe_jax.checkpoints.files import open_files
 from moe_jax.checkpoints.floats import ROUTED, Entry, held_dtype, read_floats
-from moe_jax.checkpoints.quantized import read_quantized
+from moe_jax.checkpoints.quantized import read_dequantized, read_quantized
 from moe_jax.checkpoints.spec import LayerSpec
-from moe_jax.checkpoints.stored import PROJECTIONS, Checkpoint
+from moe_jax.checkpoints.stored import Checkpoint
 from moe_jax.checkpoints.tensors import INTEGERS, Tensors
 from moe_jax.experts import Experts
 from moe_jax.quant.array import QuantizedArray
@@ -38,11 +38,10 @@ def read_layer(
             return _read_hash_table(tensors, entry, count)
         if encoding is None:
             array = read_floats(tensors, entry, experts)
+        elif encoding.scheme is None:
+            array = read_dequantized(entry, encoding, experts)
         else:
-            codes = read_quantized(tensors, entry.patterns, entry.shape, encoding, entry, experts)
-            if name not in PROJECTIONS:
-                return codes
-            array = np.asarray(codes.to_dense())
+            return read_quantized(entry, encoding, experts)
         return _cast(array, held_dtype(name, array.dtype, dtype), entry.patterns[0])
 
     elsewhere = set(range(count))

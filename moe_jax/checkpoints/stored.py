@@ -4,8 +4,8 @@ import dataclasses
 import functools
 import numbers
 
-from moe_jax.checkpoints.config import Config, read_config
-from moe_jax.checkpoints.encodings import Encoding, quantization_settings
+from moe_jax.checkpoints.config import read_config
+from moe_jax.checkpoints.encodings import Quantization
 from moe_jax.checkpoints.families import family_of
 from moe_jax.checkpoints.files import CONFIG, Files
 from moe_jax.checkpoints.floats import Entry
@@ -19,16 +19,13 @@ from moe_jax.checkpoints.names import (
     names_by_layer,
     spellings,
 )
-from moe_jax.checkpoints.quantized import find_encoding
+from moe_jax.checkpoints.quantized import PROJECTIONS, EntryEncoding, find_encoding
 from moe_jax.checkpoints.schedules import layer_kinds
 from moe_jax.checkpoints.spec import LayerSpec, layer_spec
 from moe_jax.checkpoints.tensors import Tensors
-from moe_jax.quant.schemes import SCHEMES
 
-# The entries that may be quantised. The experts stay so, and the others are dequantised.
-_EXPERT_PAIRS = (("w13", "w2"), ("shared_w13", "shared_w2"))
-PROJECTIONS = ("router", "shared_gate", "latent_in", "latent_out")
-_MATRICES = (*PROJECTIONS, *_EXPERT_PAIRS[0], *_EXPERT_PAIRS[1])
+# The entries that may be quantised.
+_MATRICES = ("w13", "w2", "shared_w13", "shared_w2", *PROJECTIONS)
 
 # These do not always agree with each other or with the tensors, so they only say where to look.
 _DRAFT_COUNTS = (
@@ -45,7 +42,7 @@ class StoredLayer:
 
     spec: LayerSpec
     entries: dict[str, Entry]
-    encodings: dict[str, Encoding | None]
+    encodings: dict[str, EntryEncoding | None]
     needed: list[str]
 
 
@@ -94,7 +91,7 @@ class Checkpoint:
         return layer_spec(self.config, self.family, layer, hashed=kind == "hash")
 
     def layer(self, layer: int) -> StoredLayer:
-        spec, settings = self.spec(layer), quantization_settings(self.config)
+        spec, quantization = self.spec(layer), self._quantization
         block = self._block(layer)
         if not block.names:
             raise ValueError(
@@ -102,7 +99,7 @@ class Checkpoint:
                 f"model.layers.{layer}.mlp.gate.weight. It has: {listed(self.tensors.names)}."
             )
         entries = self._entries(block, spec)
-        encodings = self._encodings(entries, settings)
+        encodings = self._encodings(entries, quantization)
         unused = block.named(self.family.unused)
         if spec.hash_vocab_size:  # The table leaves a bias nothing to choose.
             unused |= block.named(spellings("selection_bias", self.family, spec))
@@ -123,6 +120,10 @@ class Checkpoint:
                 f"The checkpoint has tensors with no place in the layer that {CONFIG} describes: "
                 f"{listed(unknown)}. Leaving them out could change the result."
             )
+
+    @functools.cached_property
+    def _quantization(self) -> Quantization:
+        return Quantization(self.config, self._files)
 
     @functools.cached_property
     def _names(self) -> dict[int, list[str]]:
@@ -151,29 +152,11 @@ class Checkpoint:
         return fits and shape[1] != shape[2]
 
     def _encodings(
-        self, entries: dict[str, Entry], settings: Config | None
-    ) -> dict[str, Encoding | None]:
-        encodings = {
-            name: find_encoding(self.tensors, entry.names, settings)
+        self, entries: dict[str, Entry], quantization: Quantization
+    ) -> dict[str, EntryEncoding | None]:
+        others = {n for name in entries if name not in _MATRICES for n in entries[name].names}
+        return {
+            name: find_encoding(self.tensors, entry, quantization, others)
             for name, entry in entries.items()
-            if settings is not None and name in _MATRICES
+            if name in _MATRICES
         }
-        _check_encodings(encodings, entries)
-        return encodings
-
-
-def _check_encodings(encodings: dict[str, Encoding | None], entries: dict[str, Entry]) -> None:
-    schemes = {entry: encoding.scheme for entry, encoding in encodings.items() if encoding}
-    for first, second in _EXPERT_PAIRS:
-        if schemes.get(first) != schemes.get(second):
-            raise ValueError(
-                f"{entries[first].patterns[0]} is {schemes.get(first, 'not quantised')} and "
-                f"{entries[second].patterns[0]} is {schemes.get(second, 'not quantised')}. "
-                "Mixing schemes within an expert is not supported."
-            )
-    for entry in ("router", "shared_gate"):
-        if entry in schemes and SCHEMES[schemes[entry]].operand is not None:
-            raise ValueError(
-                f"{entries[entry].patterns[0]} is {schemes[entry]}. A router or gate that rounds "
-                "its input is not supported."
-            )

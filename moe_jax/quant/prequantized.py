@@ -54,7 +54,7 @@ def quantized_array(
             byte, [..., ⌈N/2⌉, G], for int4. None means 128 or 8.
         input_scale: fp8_tensor's static activation scale. Of several, the largest is kept.
         matrix_scale: for nvfp4, the float [...] that multiplies all of a matrix's scales.
-        group_ids: for weight-only integers in activation order, each column's group, [..., K].
+        group_ids: for integers in activation order, each column's group, [..., K].
     """
     rule = scheme_named(scheme)
     optional = {"zero_points": zero_points, "matrix_scale": matrix_scale, "group_ids": group_ids}
@@ -65,8 +65,8 @@ def quantized_array(
     check_extras(scheme, zero_points=zero_points is not None, input_scale=input_scale is not None)
     if (matrix_scale is None) == (rule.codes == "nvfp4"):
         raise ValueError(f"nvfp4 needs a matrix_scale, and no other scheme has one; got {scheme}.")
-    if group_ids is not None and (rule.codes != "integer" or rule.operand is not None):
-        raise ValueError(f"Only int8_w8a16 and int4_w4a16 have group_ids, not {scheme}.")
+    if group_ids is not None and rule.codes != "integer":
+        raise ValueError(f"Only integers in groups have group_ids, not {scheme}.")
 
     down, across = grid_shape(matrix_shape, block)
     forms: dict[str, tuple[tuple[int, ...], tuple[DTypeLike, ...]]] = {

@@ -26,9 +26,24 @@ SCHEMES = {
     "gptq_int8": "int8_w8a16",
     "awq": "int4_w4a16",
     "gpt_oss": "mxfp4",
+    "ct_nvfp4": "nvfp4",
+    "ct_w4a8": "int4_w4a16",  # Its activations are int8, which no scheme pairs with 4 bits.
+    "ct_w4afp8": "int4_w4a8",
+    "ct_mxfp4_fp8": "mxfp4_w4a8",
+    "ct_by_target": "int4_w4a16",
+    "gptqmodel_asym": "int4_w4a16",
+    "gptqmodel_ordered": "int4_w4a16",
+    "gptqmodel_dynamic": "int8_w8a16",  # Gate has 4 bits, but shares an array with up.
+    "auto_round": "int4_w4a16",
+    "auto_round_asym": "int4_w4a16",
+    "modelopt_fp8": "fp8_tensor",
+    "modelopt_mxfp4_fp8": "mxfp4_w4a8",
+    "modelopt_nvfp4": "nvfp4",
+    "modelopt_stacked_fp8": "fp8_tensor",
+    "modelopt_stacked_nvfp4": "nvfp4",
 }
 MLP = "model.layers.0.mlp."
-W1 = "model.layers.0.block_sparse_moe.experts.2.w1."
+W1 = "model.layers.0.block_sparse_moe.experts.1.w1."
 
 call = jax.jit(lambda layer, x: layer(x))
 
@@ -61,13 +76,18 @@ def test_the_weights_are_those_that_the_formats_package_reads(name):
     layer = MoE.from_pretrained(QUANTIZED / name, layer=0)
 
     assert layer.experts.scheme == SCHEMES[name]
-    assert layer.shared_w2 is None or isinstance(layer.shared_w2, QuantizedWeights)
+    assert layer.shared_w13 is None or isinstance(layer.shared_w13, QuantizedWeights)
     y = jax.jit(lambda layer, x: dequantized(layer)(x))(layer, expected["x"])
     assert relative_error(y, expected["y"]) < 1e-5
 
 
 @pytest.mark.parametrize(
-    ("name", "least", "most"), [("fp8_block", 1e-2, 6e-2), ("awq", 0, 1e-5), ("gpt_oss", 0, 1e-5)]
+    ("name", "least", "most"),
+    [
+        ("fp8_block", 1e-2, 6e-2),
+        ("ct_w4afp8", 1e-2, 6e-2),
+        *((name, 0, 1e-5) for name in ("awq", "gpt_oss", "gptqmodel_ordered", "modelopt_nvfp4")),
+    ],
 )
 def test_the_layer_runs_on_its_quantised_experts(name, least, most):
     expected = named(name).expected
@@ -131,12 +151,18 @@ def test_stacked_experts_with_gate_and_up_joined(tmp_path):
     assert_same_experts(stacked_and_joined("ct_fp8_channel").load(tmp_path), "ct_fp8_channel")
 
 
-def test_a_block_that_spans_gate_and_up(tmp_path):
+def test_a_block_that_spans_gate_and_up_is_dequantised(tmp_path):
     checkpoint = stacked_and_joined("ct_fp8_block")
     (name,) = (name for name in checkpoint.tensors if name.endswith("gate_up_proj_scale"))
-    checkpoint.tensors[name] = checkpoint.tensors[name][:, :1]
-    with pytest.raises(ValueError, match="spans gate and up"):
-        checkpoint.load(tmp_path)
+    scales = checkpoint.tensors[name] = checkpoint.tensors[name][:, :1]
+    codes = checkpoint.tensors[name.removesuffix("_scale")].astype(np.float32)
+
+    with pytest.warns(UserWarning, match="gate_up_proj exactly, so they are dequantised"):
+        experts = checkpoint.load(tmp_path).experts
+
+    expected = codes * scales.repeat(128, axis=-1)[..., :144]
+    np.testing.assert_array_equal(experts.w13, expected.reshape(3, 2, 16, 144))
+    assert experts.w2.scheme == "fp8_block"
 
 
 def test_a_shared_expert_may_be_left_in_floats(tmp_path):
@@ -153,7 +179,7 @@ def test_a_shared_expert_may_be_left_in_floats(tmp_path):
 @pytest.mark.parametrize("name", ["ct_w4a16", "ct_fp8_channel"])
 def test_a_quantised_router_is_dequantised_unless_it_rounds_its_input(name, tmp_path):
     checkpoint, router = named(name), "model.layers.0.block_sparse_moe.gate."
-    rows = checkpoint.load(tmp_path / "before").experts.w13.to_dense()[2, 0, :3]
+    rows = checkpoint.load(tmp_path / "before").experts.w13.to_dense()[1, 0, :3]
     del checkpoint.tensors[router + "weight"]
     for field in "weight", "weight_packed", "weight_scale":
         if W1 + field in checkpoint.tensors:
@@ -165,17 +191,6 @@ def test_a_quantised_router_is_dequantised_unless_it_rounds_its_input(name, tmp_
             checkpoint.load(tmp_path / "after")
 
 
-def test_of_several_groups_the_one_with_these_codes_is_taken(tmp_path):
-    checkpoint = named("ct_w4a16")
-    groups = checkpoint.config["quantization_config"]["config_groups"]
-    groups["attention"] = group_of(named("ct_fp8_block"))
-    assert_same_experts(checkpoint.load(tmp_path), "ct_w4a16")
-
-    groups["attention"] = group_of(named("ct_w8a16"))
-    with pytest.raises(ValueError, match="2 kinds of config_groups"):
-        checkpoint.load(tmp_path)
-
-
 @pytest.mark.parametrize(
     ("name", "tensor"),
     [
@@ -185,6 +200,7 @@ def test_of_several_groups_the_one_with_these_codes_is_taken(tmp_path):
         ("ct_w4a16_asym", MLP + "experts.0.up_proj.weight_zero_point"),
         ("awq", MLP + "experts.1.gate_proj.qzeros"),
         ("gptq", MLP + "experts.1.gate_proj.scales"),
+        ("ct_nvfp4", W1 + "weight_global_scale"),
         ("gpt_oss", MLP + "experts.down_proj_scales"),
     ],
 )
@@ -198,13 +214,16 @@ def test_a_missing_tensor_is_named(name, tensor, tmp_path):
 @pytest.mark.parametrize(
     ("name", "field", "tensor", "complaint"),
     [
-        ("gptq_asym", "g_idx", np.arange(64, dtype=np.int32) % 2, "desc_act"),
-        ("ct_w4a16", "weight_g_idx", np.arange(64, dtype=np.int32) % 2, "actorder"),
+        ("gptq_asym", "g_idx", np.arange(64, dtype=np.int32) % 3, "scales for 0 to 1"),
+        ("gptq_asym", "qweight", np.ones((6, 32), np.int32), "Other widths"),
+        ("auto_round", "qzeros", np.arange(8, dtype=np.int32).reshape(2, 4), "vary, but .* sym"),
+        ("ct_w4afp8", "weight", np.full((32, 64), 8, np.int8), "do not fit 4 bits"),
         ("gptq_asym", "bias", np.ones(32, np.float16), "not zero"),
         ("gptq_asym", "scales", np.ones((32, 2), np.float16), r"needs \(2, 32\)"),
         ("ct_w4a16", "weight_shape", np.array([32, 60]), r"\(32, 60\)"),
-        ("ct_w4a16", "weight_zero_point", np.ones((4, 2), np.int32), "no place"),
-        ("ct_fp8_channel", "weight", np.ones((32, 64), np.float32), "not quantised alike"),
+        ("ct_int8", "weight_zero_point", np.ones((32, 1), np.int8), "not zero"),
+        ("ct_nvfp4", "pre_quant_scale", np.ones(64, np.float32), "no place"),
+        ("ct_fp8_channel", "weight", np.ones((32, 64), np.float32), "no place"),
         ("ct_int8", "weight_scale", np.ones((32, 1), np.uint8), "stored as U8"),
     ],
 )
@@ -219,12 +238,14 @@ def test_a_tensor_that_does_not_fit_is_named(name, field, tensor, complaint, tmp
 @pytest.mark.parametrize(
     ("name", "path", "value", "complaint"),
     [
-        ("fp8_block", "weight_block_size", [1, 32], r"weight_block_size=\[1, 32\]"),
+        ("fp8_block", "weight_block_size", [0, 32], r"weight_block_size=\[0, 32\]"),
         ("fp8_block", "activation_scheme", "static", "activation_scheme='static'"),
-        ("gptq", "bits", 3, "bits=3"),
+        ("gptq", "rotation", "hadamard", "rotation='hadamard'"),
+        ("auto_round", "packing_format", "auto_round:llm_compressor", "llm_compressor"),
+        ("auto_round", "act_bits", 8, "act_bits=8"),
+        ("awq", "zero_point", None, "zero_point=False"),
         ("gptq", "group_size", 48, "group_size=48"),
         ("gptq", "checkpoint_format", "marlin", "checkpoint_format='marlin'"),
-        ("gptq", "checkpoint_format", "gptq_v2", "off the middle"),
         ("awq", "version", "gemv", "version='gemv'"),
         ("awq", "quant_method", "bitsandbytes", "quantised with bitsandbytes"),
         ("ct_int8", "transform_config", {"config_groups": {}}, "transform_config"),
@@ -232,9 +253,8 @@ def test_a_tensor_that_does_not_fit_is_named(name, field, tensor, complaint, tmp
         ("ct_int8", "group.input_activations.dynamic", False, "static int8 per token"),
         ("ct_int8", "group.input_activations.symmetric", False, "asymmetric int8"),
         ("ct_int8", "group.output_activations", {"num_bits": 8}, "output_activations"),
-        ("ct_fp8_channel", "group.input_activations", None, "float8 .* and float activations"),
-        ("ct_mxfp4", "group.format", "nvfp4-pack-quantized", "nvfp4"),
-        ("ct_w4a16", "group.weights.num_bits", 3, "int3"),
+        ("ct_mxfp4", "group.format", "mxfp6-pack-quantized", "mxfp6"),
+        ("ct_w4afp8", "group.weights.num_bits", 3, "int3"),
         ("ct_w4a16", "group.weights", [], "must be an object"),
     ],
 )
