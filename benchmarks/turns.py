@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 from benchmarks.contenders import Contender
 from moe_jax.bench.cases import Case
+from moe_jax.bench.output import end_on_ctrl_c
 from moe_jax.bench.results import Measurement, describe, versions
 
 
@@ -113,6 +114,7 @@ class _Worker:
 
 def _serve(job: Job, pipe: Connection) -> None:
     """Compile, and then measure each case that the parent sends, until killed."""
+    end_on_ctrl_c()
     try:
         contender = job.build()
         contender.prepare(job.cases)

@@ -4,6 +4,7 @@ Pallas is imported only where needed, since the XLA backend must load without it
 """
 
 import functools
+import importlib
 from collections.abc import Callable
 from typing import Any
 
@@ -13,6 +14,17 @@ from jax.interpreters import ad
 from jaxtyping import Array
 
 HAS_MOSAIC = jax.__version_info__ >= (0, 11, 2)
+
+_PRIVATE_MODULES = {
+    "llvm": "jaxlib.mlir.dialects.llvm",
+    "mgpu_utils": "jax.experimental.mosaic.gpu.utils",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _PRIVATE_MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return importlib.import_module(_PRIVATE_MODULES[name])
 
 
 def varying_axes(array: Array) -> frozenset[str]:
@@ -71,6 +83,13 @@ def tensor_map(launch_context: Any, ref: Any, box: tuple[int, ...], swizzle: int
     return launch_context._get_tma_desc(ref, (), None, box, swizzle, None)
 
 
+def fragmented_array(registers: Any, layout: Any, dtype: Any) -> Any:
+    """Inside `inline_mgpu`: the array that a thread's registers stand for."""
+    from jax.experimental.mosaic.gpu import FragmentedArray, utils
+
+    return FragmentedArray(_registers=registers, _layout=layout, _is_signed=utils.is_signed(dtype))
+
+
 def barrier_address(barriers: Any, index: Array) -> Array:
     """The byte at which `barriers[index]` lies in shared memory."""
     return _barrier_address_primitive().bind(barriers, index)
@@ -81,7 +100,7 @@ def _barrier_address_primitive() -> Primitive:  # `inline_mgpu` takes no barrier
     import jax.experimental.mosaic.gpu as mgpu
     from jax._src.pallas.mosaic_gpu import lowering
     from jax.experimental.pallas import mosaic_gpu as plgpu
-    from jaxlib.mlir import ir
+    from jax.extend.mlir import ir
     from jaxlib.mlir.dialects import llvm
 
     primitive = Primitive("barrier_address")

@@ -105,7 +105,7 @@ class HiddenGradient(NamedTuple):
     """What the backward pass learns from the activation, row by row."""
 
     dh: Float[Array, "n parts*I"]
-    dweight: Float[Array, " n"]  # Without the share of b2.
+    dweight: Float[Array, " n"]  # Without b2's term.
     scaled: Float[Array, "n I"] | None  # The factor of dY in the gradient of w2.
 
 
@@ -114,6 +114,9 @@ class Steps(Protocol):
 
     Rows past `order.bounds[-1]` may hold anything, going in and coming out. A `source` has
     a row for each token or for each slot, and a step gathers it into the rows' order.
+
+    In the field's words, `up` is a grouped GEMM with the activation fused, `project` a plain one,
+    `hidden_gradient` dgrad with the activation's derivative fused, and `outer` wgrad.
     """
 
     def sort(self, ids: Int[Array, "T k"], experts: Experts) -> Order: ...

@@ -3,8 +3,9 @@
 The forward pass keeps x, the routing and the pre-activation h, never the [T·k, H] answers.
 With dY gathered by slot and w the slot's weight, the backward pass is
 
-    dh, dw, a′ = hidden_gradient(dY·w2, h, w)      a′ is the activation as w2's gradient needs it
-    dw2 = dYᵀ·a′        dw13 = dhᵀ·x        dx = Σ over a token's slots of dh·w13
+    dgrad    dh, dw, a′ = hidden_gradient(dY·w2, h, w)     a′ is the activation as dw2 needs it
+             dx = Σ over a token's slots of dh·w13
+    wgrad    dw2 = dYᵀ·a′        dw13 = dhᵀ·x
 """
 
 import functools
@@ -70,7 +71,7 @@ def backward(
     if "weights" in wanted:
         grads["weights"] = take_rows(dweight, order.slot_rows)
         if experts.b2 is not None and not options.weight_on_input:
-            grads["weights"] += _bias_share(dy, routing, experts.b2)
+            grads["weights"] += _bias_term(dy, routing, experts.b2)
     if "w13" in wanted:
         grads["w13"] = steps.outer(dh, x, order, transpose=False).reshape(w13.shape)
     if scaled is not None:
@@ -96,11 +97,11 @@ def _collect(
     return collect(rows, order.slot_rows, weights, combine=combine)
 
 
-def _bias_share(
+def _bias_term(
     dy: Float[Array, "T *k H"], routing: Routing, b2: Float[Array, "E H"]
 ) -> Float[Array, "T k"]:
     """⟨dY, b2[e]⟩ for each slot."""
     ids = checked_ids(routing.ids, len(b2))
     per_slot = dy.reshape(len(dy), -1, dy.shape[-1]).astype(jnp.float32)
-    shares = (per_slot * b2.at[ids].get(mode="clip").astype(jnp.float32)).sum(-1)
-    return jnp.where(ids < len(b2), shares, 0)
+    terms = (per_slot * b2.at[ids].get(mode="clip").astype(jnp.float32)).sum(-1)
+    return jnp.where(ids < len(b2), terms, 0)

@@ -15,10 +15,10 @@ from tests.parallel.meshes import make_mesh
 @pytest.mark.parametrize(
     ("dispatch", "scheme", "kernel"),
     [
-        ("standard", "mxfp4", "moe_up"),
-        ("normal", "fp8_block", "moe_up_in_blocks"),
-        ("prefill", "int8_channel", "moe_round_rows"),
-        ("low_latency", "int4_w4a16", "moe_up"),
+        ("standard", "mxfp4", "moe_gemm_act"),
+        ("normal", "fp8_block", "moe_gemm_act_blockwise"),
+        ("prefill", "int8_channel", "moe_quantize_rows"),
+        ("low_latency", "int4_w4a16", "moe_gemm_act"),
     ],
 )
 def test_quantised_kernels_lower_between_dispatch_and_combine(dispatch, scheme, kernel):

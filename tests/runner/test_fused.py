@@ -237,7 +237,7 @@ def test_auto_warns_once_when_a_gpu_gets_plain_xla():
 def test_a_call_traced_for_hopper_still_runs_on_the_cpu(fuse):
     layer = jax.device_put(random_layer(dtype="bfloat16", bias=True), jax.devices("cpu")[0])
     with on_device("NVIDIA H100 80GB HBM3"):
-        assert "moe_outer" in str(jax.make_jaxpr(lambda it: with_gradients(it, fuse=fuse))(layer))
+        assert "moe_wgrad" in str(jax.make_jaxpr(lambda it: with_gradients(it, fuse=fuse))(layer))
         assert_conforms(layer, fuse=fuse)
 
 

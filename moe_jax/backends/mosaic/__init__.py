@@ -25,17 +25,15 @@ def device_obstacle(device: Device) -> str | None:
 @functools.cache
 def load() -> Backend:
     # Pallas is slow to import.
-    from moe_jax.backends.mosaic.router import MosaicRouter
-    from moe_jax.backends.mosaic.steps import MosaicSteps, matmul, weight_gradient
-    from moe_jax.backends.mosaic.tuner import MosaicTuner
+    from moe_jax.backends.mosaic import steps
 
     return Backend(
         "mosaic",
-        matmul,
-        weight_gradient=weight_gradient,
-        steps=MosaicSteps(),
-        tuner=MosaicTuner(),
-        router=MosaicRouter(),
+        steps.matmul,
+        weight_gradient=steps.weight_gradient,
+        steps=steps.MosaicSteps(),
+        tuner=steps.MosaicTuner(),
+        router=steps.MosaicRouter(),
         schemes=KERNEL_SCHEMES,
         obstacle=_obstacle,
     )

@@ -1,38 +1,53 @@
-"""The backend protocol on our kernels. Each step prepares its operands and launches."""
+"""The backend's protocols on our kernels. Each step prepares its operands and launches.
+
+Steps.sort             permute/sort.py
+Steps.up               sm90/kernels/forward.py: gemm_act
+Steps.project          sm90/kernels/forward.py: gemm
+Steps.combine          permute/combine.py
+Steps.hidden_gradient  sm90/kernels/dgrad.py
+Steps.outer            sm90/kernels/wgrad.py
+"""
 
 import dataclasses
-import math
+import itertools
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from moe_jax.activation import Activation
-from moe_jax.backends.base import HiddenGradient, Options, Order
-from moe_jax.backends.mosaic import block_forward, forward
-from moe_jax.backends.mosaic.block_scaled import BlockScaledProduct
-from moe_jax.backends.mosaic.combine import weighted_sum
-from moe_jax.backends.mosaic.formats import height_for, heights_of, make_product, rows_for
-from moe_jax.backends.mosaic.hidden_gradient import TALLEST, hidden_gradient
-from moe_jax.backends.mosaic.outer import outer
-from moe_jax.backends.mosaic.prefetching import worth_prefetching
-from moe_jax.backends.mosaic.presort import presorted_if_faster
-from moe_jax.backends.mosaic.product import Product, Rows
-from moe_jax.backends.mosaic.schedule import SlotSchedule, make_schedule
-from moe_jax.backends.mosaic.sort import leave_unsorted, sort_slots
-from moe_jax.backends.mosaic.tiles import outer_tiles
-from moe_jax.device import device_of
-from moe_jax.experts import Experts, Matrices, scheme_of
+from moe_jax.backends.base import HiddenGradient, Options, Order, Problem
+from moe_jax.backends.mosaic import fallbacks
+from moe_jax.backends.mosaic.permute import scatter
+from moe_jax.backends.mosaic.permute.sort import leave_unsorted
+from moe_jax.backends.mosaic.router.kernel import route
+from moe_jax.backends.mosaic.schedule.prefetch import worth_prefetching
+from moe_jax.backends.mosaic.schedule.work_tiles import SlotSchedule, make_schedule
+from moe_jax.backends.mosaic.sm90.gemm import gathers_by_tma
+from moe_jax.backends.mosaic.sm90.kernels import forward, forward_blockwise
+from moe_jax.backends.mosaic.sm90.kernels.dgrad import TALLEST, dgrad_act
+from moe_jax.backends.mosaic.sm90.kernels.wgrad import wgrad
+from moe_jax.backends.mosaic.sm90.mainloop import Mainloop, operand_dtype
+from moe_jax.backends.mosaic.sm90.mainloops.blockwise import BlockwiseMainloop
+from moe_jax.backends.mosaic.sm90.mainloops.formats import (
+    height_for,
+    heights_of,
+    make_mainloop,
+    widths_of,
+)
+from moe_jax.backends.operands import Rows, Weights, as_weights
+from moe_jax.experts import Experts, Matrices
 from moe_jax.plan import is_grouped, take_rows
+from moe_jax.quant.rows import QuantizedRows
 from moe_jax.tiling import Tiling
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class _Rounded:
-    """Activations that the first kernel has quantised, and the dtype that they stand for."""
+class _Quantized:
+    """Activations that the first GEMM has quantised, and the dtype that they stand for."""
 
-    rows: Rows
+    rows: QuantizedRows
     dtype: jnp.dtype = dataclasses.field(metadata={"static": True})
 
 
@@ -40,19 +55,19 @@ class _Rounded:
 class MosaicSteps:
     tiling: Tiling = dataclasses.field(default_factory=Tiling)
 
-    combine = staticmethod(weighted_sum)
+    combine = staticmethod(fallbacks.weighted_sum)
 
     def sort(self, ids: Int[Array, "T k"], experts: Experts) -> Order:
-        height, heights = self.tiling.rows, heights_of(experts.scheme)
+        height, heights, count = self.tiling.rows, heights_of(experts.scheme), len(experts.w2)
         if height not in (None, *heights):
             raise ValueError(
                 f"The mosaic backend's tiles cannot have {height} rows here. Choose from {heights}."
             )
         if len(ids) == 1 and height in (None, SlotSchedule.height):
-            return leave_unsorted(ids, len(experts.w2))
-        height = height or height_for(ids.size, experts.w2)
-        upcoming = worth_prefetching(experts.w13, ids.size, height)
-        return sort_slots(ids, len(experts.w2), height, device_of(ids).sms, upcoming)
+            return leave_unsorted(ids, count)
+        height = height or height_for(ids.size, count, experts.scheme)
+        next_weights = worth_prefetching(experts.w13, ids.size, height)
+        return fallbacks.sort_slots(ids, count, height, next_weights)
 
     def up(
         self,
@@ -62,39 +77,39 @@ class MosaicSteps:
         activation: Activation,
         input_weights: Array | None,
         keep_hidden: bool,
-    ) -> tuple[Array | _Rounded, Array | None]:
-        rows = rows_for(source, experts.w13, order.is_routed.any(1), is_gathered=True)._replace(
-            row_slots=order.row_slots,
-            slot_weights=None if input_weights is None else input_weights.ravel(),
-        )
-        features = self.tiling.up_features
+    ) -> tuple[Array | _Quantized, Array | None]:
+        w13, schedule = as_weights(experts.w13, transpose=True), order.schedule
+        slot_weights = None if input_weights is None else input_weights.ravel()
+        rows = Rows(source, order.row_slots, slot_weights)
+        by_tma = gathers_by_tma(operand_dtype(rows, w13))
+        presorts = scatter.pays(order, w13.shape[1] * w13.shape[2], gathers_by_tma=by_tma)
+        if presorts or not fallbacks.can_quantize_in_gemm(source, w13):
+            rows = rows._replace(source=_operand(source, w13, order.is_routed.any(1)))
         if keep_hidden:  # Or XLA would keep a sorted copy for the backward pass.
             rows = jax.lax.optimization_barrier(rows)
-        outputs = math.prod(experts.w13.shape[1:3])
-        rows = presorted_if_faster(rows, order, outputs, has_tma=rows.suit_tma)
-        product = make_product(
-            rows, experts.w13, order.schedule, source.dtype, features, activates=True
-        )
-        upcoming = worth_prefetching(experts.w2, rows.size, order.schedule.height)
-        starts_cold = upcoming is not None and isinstance(order.schedule, SlotSchedule)
-        product = dataclasses.replace(product, upcoming=upcoming, starts_cold=starts_cold)
-        if isinstance(product, BlockScaledProduct):
-            return _Rounded(block_forward.up(product, experts.b13, activation), source.dtype), None
-        return forward.up(product, experts.b13, activation, keep_hidden)
+        rows = fallbacks.sorted_copy(rows, order) if presorts else rows
+
+        features = self.tiling.up_features
+        mainloop = make_mainloop(rows, w13, schedule, source.dtype, features, activates=True)
+        w2 = worth_prefetching(experts.w2, rows.size, schedule.height)
+        if isinstance(mainloop, BlockwiseMainloop):
+            quantized = forward_blockwise.gemm_act(mainloop, experts.b13, activation, w2)
+            return _Quantized(quantized, source.dtype), None
+        return forward.gemm_act(mainloop, experts.b13, activation, keep_hidden, w2)
 
     def project(
         self,
-        rows: Array | _Rounded,
+        rows: Array | _Quantized,
         order: Order,
         matrices: Matrices,
         bias: Array | None,
         transpose: bool,
     ) -> Array:
+        weights, features = as_weights(matrices, transpose=transpose), self.tiling.down_features
         is_used = take_rows(order.is_routed.ravel(), order.row_slots)
-        operand = rows.rows if isinstance(rows, _Rounded) else rows_for(rows, matrices, is_used)
-        matrices, features = _oriented(matrices, transpose), self.tiling.down_features
-        product = make_product(operand, matrices, order.schedule, rows.dtype, features)
-        return _project(product, None if bias is None else bias[:, None])
+        source = rows.rows if isinstance(rows, _Quantized) else _operand(rows, weights, is_used)
+        mainloop = make_mainloop(Rows(source), weights, order.schedule, rows.dtype, features)
+        return _gemm(mainloop, None if bias is None else bias[:, None])
 
     def hidden_gradient(
         self,
@@ -109,20 +124,42 @@ class MosaicSteps:
         schedule = order.schedule
         if schedule.height > TALLEST:
             schedule = make_schedule(order.bounds, len(order.row_slots), TALLEST)
-        rows = Rows(source, order.row_slots, slot_weights=weights.ravel())
-        rows = presorted_if_faster(rows, order, w2.shape[2], has_tma=True)
-        product = make_product(rows, w2, schedule, source.dtype)
-        return hidden_gradient(product, hidden, options, keep_scaled)
+        rows = Rows(source, order.row_slots, weights.ravel())
+        if scatter.pays(order, w2.shape[2], gathers_by_tma=True):
+            rows = fallbacks.sorted_copy(rows, order)
+        mainloop = make_mainloop(rows, Weights(w2, "in_out"), schedule, source.dtype)
+        return dgrad_act(mainloop, hidden, options, keep_scaled)
 
     def outer(self, rows: Array, source: Array, order: Order, transpose: bool) -> Array:
         if isinstance(order.schedule, SlotSchedule):  # Only this step needs the groups.
             ids, experts = order.schedule.ids[None], len(order.bounds) - 1
-            order = sort_slots(ids, experts, order.schedule.height, device_of(ids).sms)
+            order = fallbacks.sort_slots(ids, experts, order.schedule.height)
             rows = take_rows(rows, order.row_slots)
-        other = presorted_if_faster(
-            Rows(source, order.row_slots), order, rows.shape[1], has_tma=False
+        other = Rows(source, order.row_slots)
+        if scatter.pays(order, rows.shape[1], gathers_by_tma=False):
+            other = fallbacks.sorted_copy(other, order)
+        return wgrad(rows, other, order.bounds, transpose)
+
+
+class MosaicTuner:
+    def candidates(self, problem: Problem, slots: int) -> list[Tiling]:
+        """The rule's height and its neighbours, with every width that gated experts can have."""
+        heights = heights_of(problem.scheme)
+        usual = heights.index(height_for(slots, problem.num_experts, problem.scheme))
+        settings = itertools.product(
+            heights[max(0, usual - 1) : usual + 2],
+            widths_of(problem.scheme, parts=2, activates=True),
+            widths_of(problem.scheme, parts=1, activates=False),
         )
-        return _outer(rows, other.source, other.row_slots, order.bounds, transpose)
+        return [Tiling(rows=n, up_features=up, down_features=down) for n, up, down in settings]
+
+    def steps(self, tiling: Tiling) -> MosaicSteps:
+        return MosaicSteps(tiling)
+
+
+class MosaicRouter:
+    takes = staticmethod(fallbacks.can_route)
+    __call__ = staticmethod(route)
 
 
 def matmul(
@@ -135,10 +172,11 @@ def matmul(
     precision: jax.lax.PrecisionLike,
 ) -> Float[Array, "M N"]:
     del precision  # Products of 16-bit floats are exact.
-    is_dense, is_used = scheme_of(rhs) is None, is_grouped(len(lhs), bounds)
-    schedule = make_schedule(bounds, len(lhs), height_for(len(lhs), rhs), zeroes=is_dense)
-    rows = rows_for(lhs, rhs, is_used)
-    out = _project(make_product(rows, _oriented(rhs, transpose_rhs), schedule, dtype), None)
+    weights, is_used = as_weights(rhs, transpose=transpose_rhs), is_grouped(len(lhs), bounds)
+    is_dense, height = weights.scheme is None, height_for(len(lhs), len(rhs), weights.scheme)
+    schedule = make_schedule(bounds, len(lhs), height, zeroes=is_dense)
+    rows = Rows(_operand(lhs, weights, is_used))
+    out = _gemm(make_mainloop(rows, weights, schedule, dtype), None)
     return out if is_dense else jnp.where(is_used[:, None], out, 0)
 
 
@@ -150,23 +188,16 @@ def weight_gradient(
     precision: jax.lax.PrecisionLike,
 ) -> Float[Array, "G K N"]:
     del precision
-    return _outer(lhs, rhs, None, bounds, transpose=False)
+    return wgrad(lhs, Rows(rhs), bounds, transpose=False)
 
 
-def _project(product: Product, bias: Array | None) -> Array:
-    if isinstance(product, BlockScaledProduct):
-        return block_forward.project(product, bias)
-    return forward.project(product, bias)
+def _operand(
+    source: Float[Array, "M K"], weights: Weights, is_used: Bool[Array, " M"]
+) -> Array | QuantizedRows:
+    return fallbacks.quantize(source, weights, is_used) if weights.needs_8_bit_rows else source
 
 
-def _oriented(matrices: Matrices, transpose: bool) -> Matrices:
-    """[E, parts, N, K] if transposed, and otherwise [E, K, N] as it came."""
-    needs_parts = transpose and matrices.ndim == 3
-    return jax.tree.map(lambda leaf: leaf[:, None], matrices) if needs_parts else matrices
-
-
-def _outer(
-    rows: Array, source: Array, row_slots: Array | None, bounds: Array, transpose: bool
-) -> Array:
-    tiles = outer_tiles(rows.shape[1], source.shape[1], device_of(rows).sms)
-    return outer(rows, source, row_slots, bounds, tiles, transpose)
+def _gemm(mainloop: Mainloop, bias: Array | None) -> Array:
+    if isinstance(mainloop, BlockwiseMainloop):
+        return forward_blockwise.gemm(mainloop, bias)
+    return forward.gemm(mainloop, bias)

@@ -3,7 +3,7 @@
 Each expert has a program, and one more takes the skipped slots. A program reads all the ids
 twice: to count the slots that come before its own, and then to number its own in order. That
 is E times the work of a true sort, but programs need not wait for each other, and it is
-little beside the products.
+little beside the GEMMs.
 """
 
 import dataclasses

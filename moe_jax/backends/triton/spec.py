@@ -1,4 +1,4 @@
-"""What a product kernel is compiled for."""
+"""What a GEMM kernel is compiled for."""
 
 import dataclasses
 
@@ -6,7 +6,8 @@ import jax
 import jax.numpy as jnp
 
 from moe_jax.activation import Activation
-from moe_jax.backends.triton.tiles import Operands, Tiles, product_tiles, resized
+from moe_jax.backends.operands import Weights
+from moe_jax.backends.triton.tiles import Operands, Tiles, gemm_tiles, resized
 from moe_jax.device import device_of
 from moe_jax.experts import Matrices
 from moe_jax.plan import most_blocks
@@ -38,7 +39,7 @@ class Spec:
     parts: int
     features: int
     depth: int
-    is_input_major: bool  # The matrices are [depth, features], not the other way round.
+    layout: str  # That of the `Weights`.
     quantization: Quantization | None
     tiles: Tiles
     precision: str
@@ -74,27 +75,25 @@ class Spec:
 def make_spec(
     source: jax.Array,
     rows: int,
-    matrices: Matrices,
+    weights: Weights,
     precision: jax.lax.PrecisionLike,
     tile_sizes: tuple[int | None, int | None] = (None, None),
     is_crowded: bool = False,
 ) -> Spec:
-    """`matrices` is [E, parts, N, K], or an array [E, K, N]. `tile_sizes` is rows and columns."""
-    is_input_major = matrices.ndim == 3
-    groups, features = len(matrices), matrices.shape[2]
-    parts = 1 if is_input_major else matrices.shape[1]
-    bits, quantization = 8 * source.dtype.itemsize, _quantization(matrices)
+    """`tile_sizes` is rows and columns."""
+    groups, parts, features, _ = weights.shape
+    bits, quantization = 8 * source.dtype.itemsize, _quantization(weights.matrices)
     operands = Operands(bits, bits, is_crowded=is_crowded)
     if quantization is not None:
         operands = Operands(bits, quantization.bits, quantization.is_packed)
     device = device_of(source)
-    tiles = product_tiles(rows, groups, parts * features, operands, device)
+    tiles = gemm_tiles(rows, groups, parts * features, operands, device)
     return Spec(
         groups=groups,
         parts=parts,
         features=features,
         depth=source.shape[1],
-        is_input_major=is_input_major,
+        layout=weights.layout,
         quantization=quantization,
         tiles=resized(tiles, *tile_sizes, operands, device),
         precision=dot_precision(source.dtype, precision),

@@ -9,17 +9,16 @@ from jaxtyping import Array, Bool, Float, Int
 
 from moe_jax.activation import Activation
 from moe_jax.backends.base import Order, Problem, layer_precision
-from moe_jax.backends.triton.forward import Rows, product
-from moe_jax.backends.triton.hidden_gradient import hidden_gradient
-from moe_jax.backends.triton.outer import outer
+from moe_jax.backends.operands import Rows, Weights, as_weights, quantize_with_xla
+from moe_jax.backends.triton.dgrad import dgrad_act
+from moe_jax.backends.triton.gemm import gemm
 from moe_jax.backends.triton.sort import sort_slots
 from moe_jax.backends.triton.spec import make_spec
 from moe_jax.backends.triton.tiles import HEIGHTS, WIDTHS
+from moe_jax.backends.triton.wgrad import wgrad
 from moe_jax.experts import Experts, Matrices
 from moe_jax.plan import is_grouped
-from moe_jax.quant.activations import quantize_rows
-from moe_jax.quant.array import QuantizedArray
-from moe_jax.quant.blocks import pad_to_blocks
+from moe_jax.quant.rows import QuantizedRows
 from moe_jax.tiling import Tiling
 
 
@@ -27,7 +26,7 @@ from moe_jax.tiling import Tiling
 class TritonSteps:
     tiling: Tiling = dataclasses.field(default_factory=Tiling)
 
-    hidden_gradient = staticmethod(hidden_gradient)
+    hidden_gradient = staticmethod(dgrad_act)
 
     def sort(self, ids: Int[Array, "T k"], experts: Experts) -> Order:
         return sort_slots(ids, len(experts.w2))
@@ -41,26 +40,24 @@ class TritonSteps:
         input_weights: Array | None,
         keep_hidden: bool,
     ) -> tuple[Array, Array | None]:
-        is_routed = order.is_routed.any(1)
-        rows = Rows(*_operand(source, experts.w13, is_routed), order.row_slots, input_weights)
+        w13 = as_weights(experts.w13, transpose=True)
+        rows = Rows(_operand(source, w13, order.is_routed.any(1)), order.row_slots, input_weights)
         sizes = self.tiling.rows, self.tiling.up_features
-        spec = make_spec(rows.source, rows.size, experts.w13, layer_precision(source.dtype), sizes)
+        spec = make_spec(rows.values, rows.size, w13, layer_precision(source.dtype), sizes)
         spec = dataclasses.replace(spec, activation=activation)
-        return product(
-            rows, order.bounds, experts.w13, experts.b13, spec, source.dtype, keep_hidden
-        )
+        return gemm(rows, order.bounds, w13, experts.b13, spec, source.dtype, keep_hidden)
 
     def project(
         self, rows: Array, order: Order, matrices: Matrices, bias: Array | None, transpose: bool
     ) -> Array:
         sizes = (self.tiling.rows, self.tiling.down_features) if transpose else (None, None)
         settings = transpose, rows.dtype, layer_precision(rows.dtype)
-        return _project(rows, matrices, order.bounds, bias, *settings, sizes)
+        return _plain_gemm(rows, matrices, order.bounds, bias, *settings, sizes)
 
     def outer(self, rows: Array, source: Array, order: Order, transpose: bool) -> Array:
         sides = Rows(rows), Rows(source, row_slots=order.row_slots)
         left, right = reversed(sides) if transpose else sides
-        return outer(left, right, order.bounds, layer_precision(rows.dtype))
+        return wgrad(left, right, order.bounds, layer_precision(rows.dtype))
 
 
 class TritonTuner:
@@ -87,7 +84,7 @@ def matmul(
     dtype: jnp.dtype,
     precision: jax.lax.PrecisionLike,
 ) -> Float[Array, "M N"]:
-    out = _project(lhs, rhs, bounds, None, transpose_rhs, dtype, precision)
+    out = _plain_gemm(lhs, rhs, bounds, None, transpose_rhs, dtype, precision)
     return jnp.where(is_grouped(len(lhs), bounds)[:, None], out, 0)
 
 
@@ -98,10 +95,10 @@ def weight_gradient(
     *,
     precision: jax.lax.PrecisionLike,
 ) -> Float[Array, "G K N"]:
-    return outer(Rows(lhs), Rows(rhs), bounds, precision)
+    return wgrad(Rows(lhs), Rows(rhs), bounds, precision)
 
 
-def _project(
+def _plain_gemm(
     source: Float[Array, "M K"],
     matrices: Matrices,
     bounds: Int[Array, " G+1"],
@@ -111,20 +108,13 @@ def _project(
     precision: jax.lax.PrecisionLike,
     tile_sizes: tuple[int | None, int | None] = (None, None),
 ) -> Float[Array, "M N"]:
-    if transpose and matrices.ndim == 3:
-        matrices = jax.tree.map(lambda leaf: leaf[:, None], matrices)
-    rows = Rows(*_operand(source, matrices, is_grouped(len(source), bounds)))
-    spec = make_spec(rows.source, rows.size, matrices, precision, tile_sizes)
-    return product(rows, bounds, matrices, bias, spec, dtype)[0]
+    weights = as_weights(matrices, transpose=transpose)
+    rows = Rows(_operand(source, weights, is_grouped(len(source), bounds)))
+    spec = make_spec(rows.values, rows.size, weights, precision, tile_sizes)
+    return gemm(rows, bounds, weights, bias, spec, dtype)[0]
 
 
 def _operand(
-    source: Float[Array, "M K"], matrices: Matrices, is_used: Bool[Array, " M"]
-) -> tuple[Array, Array | None]:
-    """The source as the product reads it: as 8-bit codes and scales, if the scheme says so."""
-    if not isinstance(matrices, QuantizedArray) or not matrices.rounds_activations:
-        return source, None
-    # Unused rows must not sway a scale that all rows share.
-    codes, scales = quantize_rows(jnp.where(is_used[:, None], source, 0), matrices)
-    padded = pad_to_blocks(codes, (1, matrices.data.shape[-1]))
-    return padded, jnp.broadcast_to(scales, (len(source), scales.shape[1]))
+    source: Float[Array, "M K"], weights: Weights, is_used: Bool[Array, " M"]
+) -> Array | QuantizedRows:
+    return quantize_with_xla(source, weights, is_used) if weights.needs_8_bit_rows else source

@@ -1,4 +1,4 @@
-"""How the products are cut into tiles: by the mean group's size, then to fit the card."""
+"""How the GEMMs are cut into tiles: by the mean group's size, then to fit the card."""
 
 import dataclasses
 from typing import NamedTuple
@@ -29,12 +29,12 @@ class Tiles:
 
 
 class Operands(NamedTuple):
-    """What a product's tiles depend on, besides its sizes."""
+    """What a GEMM's tiles depend on, besides its sizes."""
 
     row_bits: int
     weight_bits: int
     is_packed: bool = False
-    is_crowded: bool = False  # It keeps a second tile in registers, beside its sums.
+    is_crowded: bool = False  # It keeps a second tile in registers, beside its accumulator.
 
 
 # Up to a mean of so many rows in a group, these tiles, for 16-bit operands. Short tiles only
@@ -45,7 +45,7 @@ _BY_MEAN_ROWS = (
     (96, Tiles(64, 128, 64, 3)),
     (float("inf"), Tiles(128, 256, 64, 4)),
 )
-_OUTER = Tiles(128, 256, 64, 4)
+_WGRAD = Tiles(128, 256, 64, 4)
 
 
 def shared_memory(device: Device) -> int:
@@ -53,9 +53,7 @@ def shared_memory(device: Device) -> int:
     return _ROOMY_CARDS.get(device.capability or 0, 99) * 1024
 
 
-def product_tiles(
-    rows: int, groups: int, features: int, operands: Operands, device: Device
-) -> Tiles:
+def gemm_tiles(rows: int, groups: int, features: int, operands: Operands, device: Device) -> Tiles:
     """For `rows` rows in `groups` groups, times matrices with `features` outputs."""
     tiles = next(tiles for most, tiles in _BY_MEAN_ROWS if rows <= most * groups)
     tiles = _for_operands(tiles, operands, device)
@@ -66,9 +64,9 @@ def product_tiles(
     return resized(tiles, None, columns, operands, device)
 
 
-def outer_tiles(height: int, width: int, operands: Operands, device: Device) -> Tiles:
+def wgrad_tiles(height: int, width: int, operands: Operands, device: Device) -> Tiles:
     """For a weight gradient of [height, width]. The depth runs along a group's rows."""
-    tiles = _for_operands(_OUTER, operands, device)
+    tiles = _for_operands(_WGRAD, operands, device)
     rows, columns = _covering(height, tiles.rows, 64), _covering(width, tiles.columns, WIDTHS[0])
     return resized(tiles, rows, columns, operands, device)
 
@@ -102,7 +100,7 @@ def _for_operands(tiles: Tiles, operands: Operands, device: Device) -> Tiles:
     if operands.row_bits == 32:  # Both operands are split in two, in registers.
         rows, columns = min(rows, 64), min(columns, 64)
     if columns == WIDTHS[-1] and device.capability not in _MULTIPLY_IN_SHARED_MEMORY:
-        depth //= 2  # Operands pass through registers, of which the sums leave few.
+        depth //= 2  # Operands pass through registers, of which the accumulator leaves few.
     tiles = Tiles(rows, columns, depth, tiles.stages)
     while _room_for_stages(tiles, operands, device) < _FEWEST_STAGES:
         tiles = dataclasses.replace(tiles, columns=tiles.columns // 2)

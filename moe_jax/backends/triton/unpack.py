@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from moe_jax.backends.triton.jobs import inside, tile_columns
+from moe_jax.backends.triton.schedule import inside, tile_columns
 from moe_jax.quant.packing import TILE
 
 _TALL, _WIDE = map(tl.constexpr, TILE)

@@ -34,13 +34,13 @@ def training(layer, **options):
 def test_every_height_forward_and_backward(tokens):
     layer = abstract_layer(tokens, *QWEN, bias=tokens < 1000)
     found = kernels_of(functools.partial(training, weight_on_input=tokens != 8192), layer)
-    assert set(found) - {"tally"} == {
+    assert set(found) - {"histogram"} == {
         "sort",
-        "up",
-        "project",
+        "gemm_act",
+        "gemm",
         "combine",
-        "hidden_gradient",
-        "outer",
+        "dgrad_act",
+        "wgrad",
     }
 
 
@@ -48,31 +48,29 @@ def test_every_height_forward_and_backward(tokens):
 def test_every_activation_and_its_derivative(name):
     activation = ACTIVATIONS[name]
     layer = abstract_layer(2, 72, 40, 4096, 3, dtype="float16", parts=1 + activation.gated)
-    assert "hidden_gradient" in kernels_of(
-        functools.partial(training, activation=activation), layer
-    )
+    assert "dgrad_act" in kernels_of(functools.partial(training, activation=activation), layer)
 
 
 @pytest.mark.parametrize("tokens", [1, 128, 300, 8192])
 @pytest.mark.parametrize(
     ("scheme", "settings", "kernels"),
     [
-        ("int8_channel", {}, ["project", "round_rows", "round_rows", "up"]),
-        ("fp8_block", {}, ["project_in_blocks", "round_rows", "up_in_blocks"]),
-        ("int8_block", {}, ["project_in_blocks", "round_rows", "up_in_blocks"]),
-        ("int8_w8a16", {"group_size": 32, "zero_points": True}, ["project", "up"]),
-        ("mxfp4", {}, ["project", "up"]),
+        ("int8_channel", {}, ["gemm", "quantize_rows", "quantize_rows", "gemm_act"]),
+        ("fp8_block", {}, ["gemm_blockwise", "quantize_rows", "gemm_act_blockwise"]),
+        ("int8_block", {}, ["gemm_blockwise", "quantize_rows", "gemm_act_blockwise"]),
+        ("int8_w8a16", {"group_size": 32, "zero_points": True}, ["gemm", "gemm_act"]),
+        ("mxfp4", {}, ["gemm", "gemm_act"]),
     ],
     ids=["int8_channel", "fp8_block", "int8_block", "int8_w8a16", "mxfp4"],
 )
 def test_quantised_formats(scheme, settings, kernels, tokens):
     x, routing, experts = abstract_layer(tokens, 2880, 2880, 128, 8, bias=True)
     experts = jax.eval_shape(functools.partial(quantize, scheme=scheme, **settings), experts)
-    is_large, is_8_bit = tokens == 8192, "round_rows" in kernels
-    kernels = [*kernels, "combine"] + ["sort"] * (tokens > 1) + ["tally"] * is_large
-    if tokens == 1 and is_8_bit:  # `up` rounds the token itself.
-        kernels.remove("round_rows")
-    kernels += ["presort"] * (is_large and is_8_bit)
+    is_large, is_8_bit = tokens == 8192, "quantize_rows" in kernels
+    kernels = [*kernels, "combine"] + ["sort"] * (tokens > 1) + ["histogram"] * is_large
+    if tokens == 1 and is_8_bit:  # `gemm_act` quantises the token itself.
+        kernels.remove("quantize_rows")
+    kernels += ["scatter_rows"] * (is_large and is_8_bit)
     assert kernels_of(forward, (x, routing, experts)) == sorted(kernels)
 
 
@@ -102,14 +100,14 @@ def test_grouped_matmul_and_its_gradients():
 
     shapes = ((100, 72), "bfloat16"), ((3, 72, 40), "bfloat16"), ((3,), "int32")
     found = kernels_of(step, *(jax.ShapeDtypeStruct(*shape) for shape in shapes))
-    assert found == ["outer", "project", "project"]
+    assert found == ["gemm", "gemm", "wgrad"]
 
 
 def test_frozen_experts_cost_no_weight_gradients():
     def dx(layer):
         return jax.grad(lambda x: forward(layer._replace(x=x)).astype("float32").sum())(layer.x)
 
-    assert "outer" not in kernels_of(dx, abstract_layer(4, *QWEN))
+    assert "wgrad" not in kernels_of(dx, abstract_layer(4, *QWEN))
 
 
 def test_like_layers_share_their_kernels():
@@ -118,7 +116,7 @@ def test_like_layers_share_their_kernels():
             layer = layer._replace(x=forward(layer))
         return layer.x
 
-    assert kernels_of(model, abstract_layer(4, *QWEN)) == ["combine", "project", "sort", "up"]
+    assert kernels_of(model, abstract_layer(4, *QWEN)) == ["combine", "gemm", "gemm_act", "sort"]
 
 
 @pytest.mark.parametrize(
@@ -135,7 +133,7 @@ def test_training_with_tokens_split_over_a_mesh(sizes):
 
     layer = abstract_layer(*sizes)
     with jax.set_mesh(mesh):
-        assert "outer" in kernels_of(
+        assert "wgrad" in kernels_of(
             training, Layer(*placed(layer[:2], P("data")), placed(layer[2], P()))
         )
 
@@ -153,8 +151,8 @@ def test_small_quantised_batches_with_experts_of_their_own(tokens):
 
     found = kernels_of(each, x, routing, stacks)
 
-    assert "up_in_blocks" in found
-    assert ("round_rows" in found) == (tokens > 1)
+    assert "gemm_act_blockwise" in found
+    assert ("quantize_rows" in found) == (tokens > 1)
 
 
 @pytest.mark.parametrize(
@@ -177,5 +175,5 @@ def test_the_backward_pass_keeps_little_more_than_x_and_h(shape):
 
 def test_the_kernels_lower_with_64_bit_types_enabled():
     with jax.enable_x64(True):
-        assert "outer" in kernels_of(training, abstract_layer(1, 72, 40, 8, 2, bias=True))
-        assert "presort" in kernels_of(forward, abstract_layer(512, 72, 4096, 2, 2))
+        assert "wgrad" in kernels_of(training, abstract_layer(1, 72, 40, 8, 2, bias=True))
+        assert "scatter_rows" in kernels_of(forward, abstract_layer(512, 72, 4096, 2, 2))

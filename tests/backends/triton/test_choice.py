@@ -50,7 +50,7 @@ def test_auto_takes_it_where_mosaic_cannot_serve(kind, call, name, reason):
 def test_a_call_traced_for_a_gpu_still_runs_on_the_cpu():
     layer = jax.device_put(random_layer(), jax.devices("cpu")[0])
     with on_card("NVIDIA L40S"):
-        assert "moe_product" in str(jax.make_jaxpr(fused_moe)(*layer))
+        assert "moe_gemm" in str(jax.make_jaxpr(fused_moe)(*layer))
         assert_close(fused_moe(*layer), fused_moe(*layer, backend="xla"), 1e-6)
 
 

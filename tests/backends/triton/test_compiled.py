@@ -45,9 +45,9 @@ def test_both_passes_of_a_large_batch(capability):
 
     assert sort.name == "moe_sort"
     assert {kernel.name for kernel in products} == {
-        "moe_product",
-        "moe_hidden_gradient",
-        "moe_outer",
+        "moe_gemm",
+        "moe_dgrad_act",
+        "moe_wgrad",
     }
     for kernel in products:
         # These are there only if Triton knows that rows start on multiples of 16 bytes.

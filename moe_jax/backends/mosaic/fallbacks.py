@@ -1,0 +1,75 @@
+"""Where XLA takes the place of a whole kernel.
+
+The router and the kernels in `permute/` are per-thread code throughout, which Pallas's interpreter
+cannot run. So on a CPU they are not tested but replaced, here and nowhere else, by plain JAX with
+the same result. The same code serves the calls that are past a kernel's limits.
+"""
+
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+from moe_jax.backends.base import Order
+from moe_jax.backends.mosaic.permute import combine, quantize_rows, scatter, sort
+from moe_jax.backends.mosaic.router import kernel as router
+from moe_jax.backends.mosaic.schedule.work_tiles import make_schedule
+from moe_jax.backends.operands import Rows, Weights, quantize_with_xla
+from moe_jax.compat import HAS_MOSAIC, interpreting
+from moe_jax.device import device_of
+from moe_jax.plan import collect, group_bounds, make_plan
+from moe_jax.quant.rows import QuantizedRows
+from moe_jax.routing.selection import Selection
+
+
+def can_route(num_experts: int, selection: Selection) -> bool:
+    """If not, the runner routes with XLA."""
+    return HAS_MOSAIC and not interpreting() and router.fits(num_experts, selection)
+
+
+def sort_slots(
+    ids: Int[Array, "T k"], num_experts: int, height: int, next_weights: Array | None = None
+) -> Order:
+    if interpreting():
+        return sort_with_xla(ids, num_experts, height)
+    return sort.sort_slots(ids, num_experts, height, device_of(ids).sms, next_weights)
+
+
+def sort_with_xla(ids: Int[Array, "T k"], num_experts: int, height: int) -> Order:
+    """It takes a dozen launches."""
+    plan = make_plan(ids, num_experts)
+    bounds = group_bounds(plan.counts)
+    return Order(plan.row_slots, plan.slot_rows, bounds, make_schedule(bounds, ids.size, height))
+
+
+def sorted_copy(rows: Rows, order: Order) -> Rows:
+    """Rows that were to be gathered, with their scales and routing weights, in sorted order."""
+    slots = order.row_slots
+
+    def gather(array: Array) -> Array:
+        return jnp.take(array, slots // (len(slots) // len(array)), 0, mode="clip")
+
+    by_xla = interpreting() or not scatter.fits(rows.values)
+    values = gather(rows.values) if by_xla else scatter.scatter_rows(rows.values, order.slot_rows)
+    return Rows(
+        values if rows.scales is None else QuantizedRows(values, gather(rows.scales)),
+        slot_weights=None if rows.slot_weights is None else gather(rows.slot_weights),
+    )
+
+
+def quantize(
+    source: Float[Array, "M K"], weights: Weights, is_used: Bool[Array, " M"]
+) -> QuantizedRows:
+    if interpreting() or not quantize_rows.fits(weights):
+        return quantize_with_xla(source, weights, is_used)
+    return quantize_rows.quantize_rows(source, weights)
+
+
+def can_quantize_in_gemm(source: Float[Array, "M K"], weights: Weights) -> bool:
+    return not interpreting() and len(source) == 1 and quantize_rows.fits(weights, in_gemm=True)
+
+
+def weighted_sum(
+    answers: Float[Array, "n H"], order: Order, weights: Float[Array, "T k"] | None
+) -> Float[Array, "T H"]:
+    if interpreting() or not combine.fits(answers, order.slot_rows.shape[1]):
+        return collect(answers, order.slot_rows, weights, combine=True)
+    return combine.weighted_sum(answers, order, weights)

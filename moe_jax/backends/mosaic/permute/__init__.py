@@ -1,0 +1,1 @@
+"""The kernels that move rows and multiply nothing: sort, scatter, quantise and combine."""

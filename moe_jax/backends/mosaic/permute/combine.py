@@ -1,0 +1,91 @@
+"""The weighted sum of each token's answers, in float32 and in the order of its slots.
+
+A thread sums 8 columns of one token. XLA does this at the memory's full rate too, but for many
+shapes in two launches.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from moe_jax.backends.base import Order
+from moe_jax.backends.mosaic.primitives import ptx, vectors
+from moe_jax.backends.mosaic.primitives.launch import launch
+from moe_jax.backends.mosaic.primitives.ptx import Ref, Scalar
+from moe_jax.backends.mosaic.schedule.work_tiles import SlotSchedule
+from moe_jax.routing.record import is_routed
+
+_MOST_CHOICES = 16  # A thread holds all its answers in registers.
+
+
+class _Refs(NamedTuple):
+    answers_gmem: Ref  # [n, H]
+    slot_rows_gmem: Ref  # [n], or None if the slots were left unsorted.
+    ids_gmem: Ref  # [n] in that case, or else None.
+    slot_weights_gmem: Ref  # [n], or None for a plain sum.
+    out_gmem: Ref  # [T, H]
+
+
+def fits(answers: Float[Array, "n H"], top_k: int) -> bool:
+    return top_k <= _MOST_CHOICES and answers.nbytes // top_k <= vectors.MOST_BYTES
+
+
+def weighted_sum(
+    answers: Float[Array, "n H"], order: Order, weights: Float[Array, "T k"] | None
+) -> Float[Array, "T H"]:
+    tokens, top_k = order.slot_rows.shape
+    out = jax.ShapeDtypeStruct((tokens, answers.shape[1]), answers.dtype)
+    grid = vectors.Grid(out, warpgroups=1)
+
+    def kernel(refs: _Refs) -> None:
+        token, column = grid.place()
+        slots = [jnp.minimum(token, tokens - 1) * top_k + choice for choice in range(top_k)]
+        rows, flags = zip(*(_find_answer(refs, order, slot) for slot in slots), strict=True)
+        factors = [
+            jnp.float32(1) if weights is None else refs.slot_weights_gmem[slot] for slot in slots
+        ]
+        loads = [
+            vectors.load(refs.answers_gmem, row, column, row < len(answers), last_use=True)
+            for row in rows
+        ]
+
+        @ptx.when(token < tokens)  # Only now, so that all the loads are in flight together.
+        def _store() -> None:
+            words = _sum_words(loads, factors, flags, answers.dtype)
+            vectors.store(refs.out_gmem, token, column, True, words)
+
+    is_sorted = not isinstance(order.schedule, SlotSchedule)
+    refs = _Refs(
+        answers,
+        slot_rows_gmem=order.slot_rows.ravel() if is_sorted else None,
+        ids_gmem=None if is_sorted else order.schedule.ids,
+        slot_weights_gmem=None if weights is None else weights.ravel(),
+        out_gmem=out,
+    )
+    return launch("combine", kernel, grid.ctas, grid.warpgroups, refs).out_gmem
+
+
+def _find_answer(refs: _Refs, order: Order, slot: Scalar) -> tuple[Scalar, Array]:
+    """A slot's row, and whether it has an answer there."""
+    if refs.ids_gmem is None:
+        row = refs.slot_rows_gmem[slot]
+        return row, row < order.slot_rows.size
+    return slot, is_routed(refs.ids_gmem[slot], len(order.bounds) - 1)
+
+
+def _sum_words(
+    loads: list[list[Scalar]], factors: list[Array], flags: Sequence[Array], dtype: jnp.dtype
+) -> list[Scalar]:
+    """The sum of the flagged loads times their factors, as pairs of 16-bit floats again."""
+    totals = [jnp.float32(0)] * (2 * vectors.WORDS)
+    for words, factor, flag in zip(loads, factors, flags, strict=True):
+        values = [value for word in words for value in vectors.widen(word, dtype)]
+        # By selection, since a skipped slot's weight or answer may be NaN.
+        totals = [
+            jnp.where(flag, total + factor * value, total)
+            for total, value in zip(totals, values, strict=True)
+        ]
+    return [vectors.narrow(totals[i : i + 2], dtype) for i in range(0, len(totals), 2)]

@@ -1,0 +1,157 @@
+"""Quantising 16-bit rows to 8 bits, with a scale for each row or each 128 columns, in one pass.
+
+A team of warps holds a whole row in its registers, 8 columns to a thread at a time, so the row is
+read once. XLA takes three or four launches for this, and six times as long.
+
+Here and in the GEMMs, the scales of one group of columns lie together: [G, M].
+"""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jaxtyping import Array, Float
+
+from moe_jax.backends.mosaic.primitives import ptx, vectors
+from moe_jax.backends.mosaic.primitives.launch import Buffer, launch
+from moe_jax.backends.mosaic.primitives.ptx import WARP, WARPGROUP, Ref, Scalar, div, rem
+from moe_jax.backends.operands import Weights
+from moe_jax.quant.rows import QuantizedRows, scale_for
+from moe_jax.quant.schemes import BLOCK_SIDE, SCHEMES, is_per_tensor
+
+_VECTOR = 8  # The columns of one 16-byte load.
+_LOADS = 4  # For each thread.
+_LARGEST_TEAM = 1024
+_TEAM_IN_GEMM = 2 * WARPGROUP
+
+
+class QuantizeRefs(NamedTuple):
+    source_gmem: Ref  # [M, K]
+    values_gmem: Ref  # [M, K], padded with zeros as the weights are.
+    scales_gmem: Ref  # [G, M]
+    partial_amax_smem: Ref  # [32]: one for each warp.
+
+
+class _Vector(NamedTuple):
+    column: Scalar
+    words: list[Scalar]  # Four pairs of 16-bit floats, or zeros past the array's edge.
+
+
+def fits(weights: Weights, *, in_gemm: bool = False) -> bool:
+    """A team must hold a whole row, and a scale that all rows share would take two passes."""
+    team = _TEAM_IN_GEMM if in_gemm else _LARGEST_TEAM
+    return not is_per_tensor(weights.scheme) and weights.data.shape[-1] <= team * _LOADS * _VECTOR
+
+
+def refs_for(source: Float[Array, "M K"], weights: Weights) -> QuantizeRefs:
+    rows, width = len(source), weights.data.shape[-1]
+    in_blocks = SCHEMES[weights.quantized.scheme].span == "block"
+    groups = pl.cdiv(width, BLOCK_SIDE) if in_blocks else 1
+    return QuantizeRefs(
+        source,
+        values_gmem=jax.ShapeDtypeStruct((rows, width), weights.data.dtype),
+        scales_gmem=jax.ShapeDtypeStruct((groups, rows), jnp.float32),
+        partial_amax_smem=Buffer((WARP,), jnp.int32),
+    )
+
+
+def quantize_rows(source: Float[Array, "M K"], weights: Weights) -> QuantizedRows:
+    """The rows as a GEMM with these weights takes them."""
+    team = max(WARP, pl.next_power_of_2(pl.cdiv(weights.data.shape[-1], _LOADS * _VECTOR)))
+    threads = max(team, WARPGROUP)
+
+    def kernel(refs: QuantizeRefs) -> None:
+        _quantize(refs, ptx.cta_index() * (threads // team), team)
+
+    ctas, warpgroups = pl.cdiv(len(source), threads // team), threads // WARPGROUP
+    out = launch("quantize_rows", kernel, ctas, warpgroups, refs_for(source, weights))
+    return QuantizedRows(out.values_gmem, out.scales_gmem.T)
+
+
+def quantize_token(refs: QuantizeRefs) -> None:
+    """In a GEMM, make its one row. Each CTA writes the same bytes, and so waits for no other."""
+    _quantize(refs, 0, _TEAM_IN_GEMM)
+    ptx.sync_cta()
+
+
+def _quantize(refs: QuantizeRefs, first_row: Scalar | int, team: int) -> None:
+    """Each `team` of the CTA's threads takes a row."""
+    (rows, width), thread = refs.values_gmem.shape, ptx.thread_index()
+    row, rank = first_row + div(thread, team), rem(thread, team)
+    columns = [start + rank * _VECTOR for start in range(0, width, team * _VECTOR)]
+    pieces = [_load(refs, row, column) for column in columns]
+    maxima = [_amax(vector) for vector in pieces]
+    if refs.scales_gmem.shape[0] > 1:
+        span, maxima = BLOCK_SIDE, [_largest_among(amax, BLOCK_SIDE // _VECTOR) for amax in maxima]
+    else:
+        amax = _largest_in_team(refs, functools.reduce(jnp.maximum, maxima), team)
+        span, maxima = width, [amax] * len(maxima)
+    for vector, amax in zip(pieces, maxima, strict=True):
+        store = functools.partial(_store, refs, row, vector, amax, span)
+        ptx.when((row < rows) & (vector.column < width))(store)
+
+
+def _load(refs: QuantizeRefs, row: Scalar, column: Scalar) -> _Vector:
+    rows, columns = refs.source_gmem.shape
+    is_inside = (row < rows) & (column < columns)
+    return _Vector(column, vectors.load(refs.source_gmem, row, column, is_inside))
+
+
+def _amax(vector: _Vector) -> Scalar:
+    """The bits of the largest magnitude. Without their signs, floats order as integers do."""
+    sizes = [word & 0x7FFF7FFF for word in vector.words]
+    pair = functools.reduce(functools.partial(ptx.pure_asm, "max.u16x2 $0, $1, $2;"), sizes)
+    return jnp.maximum(pair & 0xFFFF, pair >> 16)
+
+
+def _largest_among(amax: Scalar, neighbours: int) -> Scalar:
+    for bit in range(neighbours.bit_length() - 1):
+        (other,) = ptx.asm(f"shfl.sync.bfly.b32 $0, $1, {2**bit}, 31, -1;", amax, results=1)
+        amax = jnp.maximum(amax, other)
+    return amax
+
+
+def _largest_in_team(refs: QuantizeRefs, amax: Scalar, team: int) -> Scalar:
+    amax, warps = _largest_among(amax, WARP), team // WARP
+    if warps == 1:
+        return amax
+    warp = div(ptx.thread_index(), WARP)
+    refs.partial_amax_smem[warp] = amax
+    ptx.sync_cta()
+    teammate = warp - rem(warp, warps) + rem(ptx.thread_index(), warps)
+    return _largest_among(refs.partial_amax_smem[teammate], warps)
+
+
+def _store(refs: QuantizeRefs, row: Scalar, vector: _Vector, amax: Scalar, span: int) -> None:
+    source_dtype = refs.source_gmem.dtype
+    largest = lax.bitcast_convert_type(amax.astype(jnp.int16), source_dtype).astype(jnp.float32)
+    scale = scale_for(largest, refs.values_gmem.dtype)
+
+    @ptx.when(rem(vector.column, span) == 0)
+    def _store_scale() -> None:
+        refs.scales_gmem[div(vector.column, span), row] = scale
+
+    factor = lax.bitcast_convert_type(1 / scale, jnp.int32)
+    encode = _encoder(source_dtype, refs.values_gmem.dtype)
+    pairs = [ptx.pure_asm(encode, word, factor) for word in vector.words]
+    words = [pairs[i] | (pairs[i + 1] << 16) for i in (0, 2)]
+    vectors.store(refs.values_gmem, row, vector.column, True, words)
+
+
+def _encoder(source_dtype: jnp.dtype, code_dtype: jnp.dtype) -> str:
+    """PTX for the two codes, in the low half of $0, of the pair $1 times the float $2."""
+    kind = "bf16" if source_dtype == jnp.bfloat16 else "f16"
+    narrow = "cvt.rn.satfinite.e4m3x2.f32 x, b, a; cvt.u32.u16 $0, x;"
+    if code_dtype == jnp.int8:
+        narrow = "cvt.rni.s32.f32 a, a; cvt.rni.s32.f32 b, b; cvt.pack.sat.s8.s32.b32 $0, b, a, 0;"
+    return f"""{{
+        .reg .b16 x, y;
+        .reg .b32 a, b;
+        mov.b32 {{x, y}}, $1;
+        cvt.f32.{kind} a, x; cvt.f32.{kind} b, y;
+        mul.f32 a, a, $2; mul.f32 b, b, $2;
+        {narrow}
+    }}"""

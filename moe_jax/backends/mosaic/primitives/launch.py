@@ -1,0 +1,116 @@
+"""Launching a kernel whose refs are one typed record.
+
+The caller fills the record's fields with what each ref is to be, and the kernel gets the same
+record with refs in their place. Records may nest, and a field that is None stays None.
+
+    an array            an input in global memory (the field's name ends in _gmem)
+    a ShapeDtypeStruct  an output there, which `launch` gives back in the same field
+    a Counter           an input that the kernel may overwrite
+    a Buffer            an array in shared memory (_smem)
+    an Allocation       anything else there, such as barriers
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
+from jaxtyping import Array, Int
+
+from moe_jax.compat import interpreting, varying_axes, without_state
+
+Refs = TypeVar("Refs")
+
+_COMPILER_PARAMS = plgpu.CompilerParams(
+    approx_math=True,
+    unsafe_no_auto_barriers=True,
+    reduction_scratch_bytes=0,
+    lowering_semantics=plgpu.LoweringSemantics.Lane,
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Counter:
+    """XLA copies the zeros if they have other uses."""
+
+    zeros: Int[Array, " 1"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Buffer:
+    shape: tuple[int, ...]
+    dtype: DTypeLike
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * jnp.dtype(self.dtype).itemsize
+
+
+@dataclasses.dataclass(frozen=True)
+class Allocation:
+    """Some of Pallas's scratch types, and what makes the field's value of their refs."""
+
+    types: Any
+    wrap: Callable[[Any], Any] = lambda refs: refs
+
+
+def launch(
+    name: str, kernel: Callable[[Refs], None], ctas: int, warpgroups: int, refs: Refs
+) -> Refs:
+    """Run `kernel` on a grid of `ctas`. The result is `refs` with the outputs filled in."""
+    fields, structure = jax.tree.flatten_with_path(refs)
+    leaves: list[Any] = [
+        _as_allocation(leaf) if isinstance(leaf, Buffer) else leaf for _, leaf in fields
+    ]
+
+    def places_of(kind: Any) -> list[int]:
+        return [place for place, leaf in enumerate(leaves) if isinstance(leaf, kind)]
+
+    def filled(places: list[int], values: Any) -> Refs:
+        found = dict(zip(places, values, strict=True))
+        return jax.tree.unflatten(structure, [found.get(*pair) for pair in enumerate(leaves)])
+
+    counters, outputs = places_of(Counter), places_of(jax.ShapeDtypeStruct)
+    # In order of name, so that rearranging a record moves nothing in shared memory.
+    scratch = sorted(places_of(Allocation), key=lambda place: str(fields[place][0][-1]))
+    inputs = [place for place in range(len(leaves)) if place not in counters + outputs + scratch]
+
+    def body(*found: Any) -> None:
+        gmem, smem = found[: len(found) - len(scratch)], found[len(found) - len(scratch) :]
+        wrapped = [leaves[place].wrap(ref) for place, ref in zip(scratch, smem, strict=True)]
+        if not interpreting():
+            # The launch overlaps the kernel before, whose results are ready after the wait.
+            plgpu.griddepcontrol_wait()
+            plgpu.griddepcontrol_launch_dependents()
+        with jax.enable_x64(False):  # Indices are 32 bits wide, whatever the caller has set.
+            kernel(filled(counters + inputs + outputs + scratch, [*gmem, *wrapped]))
+
+    def run() -> tuple[Array, ...]:
+        return plgpu.kernel(
+            functools.partial(body, *(_mutable(leaves[place]) for place in counters)),
+            out_type=tuple(leaves[place] for place in outputs),
+            scratch_types=[leaves[place].types for place in scratch],
+            grid=(ctas,),
+            grid_names=("cta",),
+            num_threads=warpgroups,
+            thread_name="warpgroup",
+            kernel_name=f"moe_{name}",
+            compiler_params=_COMPILER_PARAMS,
+        )(*(leaves[place] for place in inputs))
+
+    return filled(outputs, without_state(run) if counters else run())
+
+
+def _as_allocation(buffer: Buffer) -> Allocation:
+    return Allocation(plgpu.SMEM(buffer.shape, buffer.dtype))
+
+
+def _mutable(counter: Counter) -> Any:
+    zeros = counter.zeros
+    # Pallas takes no ref that varies over a mesh.
+    return jax.new_ref(jnp.zeros(zeros.shape, zeros.dtype) if varying_axes(zeros) else zeros)

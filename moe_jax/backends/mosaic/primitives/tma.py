@@ -1,0 +1,139 @@
+"""TMA loads in PTX: Pallas can neither give L2 a hint, nor let each warp issue copies."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from moe_jax.backends.mosaic.primitives import ptx
+from moe_jax.backends.mosaic.primitives.ptx import WARP, WARPGROUP, WARPS, Ref, Scalar, TensorMap
+from moe_jax.backends.mosaic.primitives.smem import LINE, SLAB, SWIZZLE
+from moe_jax.compat import barrier_address, interpreting
+from moe_jax.routing.record import is_routed
+
+_BATCH = 4  # The rows whose numbers a warp reads at once.
+_PASS = WARPS * _BATCH
+
+
+def load(
+    source_gmem: Ref,
+    index: tuple[Scalar | int | pl.Slice, ...],
+    target_smem: Ref,
+    barriers: Ref,
+    stage: Scalar,
+    *,
+    swizzled: bool = True,
+    once: bool = False,
+) -> None:
+    """Start copying `source_gmem[index]` to the target, and arrive on `barriers[stage]`.
+
+    What is read only `once` is the first to leave L2, so that the activations stay there.
+    """
+    if interpreting():
+        plgpu.copy_gmem_to_smem(source_gmem.at[index], target_smem, barriers.at[stage])
+        return
+    windows = [part if isinstance(part, pl.Slice) else pl.ds(part, 1) for part in index]
+    box = tuple(int(window.size) for window in windows)
+    source = TensorMap(source_gmem, box, LINE if swizzled else None)
+    bytes_per_thread = math.prod(box) * source_gmem.dtype.itemsize // WARPGROUP
+    rank = len(windows)
+    corner = ", ".join(f"${3 + axis}" for axis in reversed(range(rank)))
+    hint, policy = (".L2::cache_hint", ", policy") if once else ("", "")
+    text = f"""{{
+        .reg .pred leads;
+        .reg .b64 policy;
+        createpolicy.fractional.L2::evict_first.b64 policy;
+        mbarrier.arrive.expect_tx.shared::cta.b64 _, [$1], {bytes_per_thread};
+        elect.sync _|leads, -1;
+        setp.eq.and.s32 leads, $2, 0, leads;
+        @leads {_copy(rank)}{hint} [$0], [${3 + rank}, {{{corner}}}], [$1]{policy};
+    }}"""
+    target = ptx.shared_address(target_smem, (SWIZZLE,) * swizzled)
+    starts = (window.start for window in windows)
+    ptx.asm(text, target, barrier_address(barriers, stage), _warp(), *starts, address_of=source)
+
+
+def load_stacked(
+    source_gmem: Ref, row: Scalar, column: Scalar, target_smem: Ref, barrier: Ref
+) -> None:
+    """Load the same window of each matrix of [parts, M, N], one below the other, arriving once."""
+    parts = source_gmem.shape[0]
+    box = (parts, target_smem.shape[0] // parts, SLAB)
+    if interpreting():  # The interpreter cannot reshape a ref.
+        padded = jnp.pad(source_gmem[...], [(0, size) for size in box])
+        window = jax.lax.dynamic_slice(padded, (0, row, column), box)
+        target_smem[...] = window.reshape(target_smem.shape)
+        plgpu.barrier_arrive(barrier)
+    else:
+        window = source_gmem.at[:, pl.ds(row, box[1]), pl.ds(column, SLAB)]
+        plgpu.copy_gmem_to_smem(window, target_smem.reshape(box), barrier)
+
+
+def can_load_rows() -> bool:
+    """`load_rows` has no twin. Where it cannot run, `cp_async` must bring every row."""
+    return not interpreting()
+
+
+def load_rows(
+    source_gmem: Ref,
+    numbers_smem: Ref,
+    count: Scalar,
+    column: Scalar,
+    target_smem: Ref,
+    barriers: Ref,
+    stage: Scalar,
+) -> None:
+    """Start copying a line of each of the first `count` rows that `numbers_smem` names.
+
+    Each line is a copy of its own, which `barriers[stage]` awaits once the caller has arrived.
+    Up to three lines after the last are overwritten. Any number is safe: TMA checks its bounds.
+    """
+    first, most = _BATCH * _warp(), numbers_smem.shape[0]
+    passes = ptx.ceil_div(jnp.minimum(count, most) - first, _PASS)
+    rows = ", ".join(f"row{i}" for i in range(_BATCH))
+    text = ["{ .reg .pred p; .reg .b32 bytes, row<4>;", "elect.sync _|p, -1; @!p bra done;"]
+    text += [f"mul.lo.s32 bytes, $4, {_BATCH * LINE};"]
+    text += ["mbarrier.expect_tx.relaxed.cta.shared::cta.b64 [$2], bytes;"]
+    for top in range(0, most, _PASS):
+        text += [f"ld.shared.v4.b32 {{{rows}}}, [$1 + {4 * top}];"]
+        text += [f"setp.le.s32 p, $4, {top // _PASS}; @p bra done;"]
+        text += [
+            f"{_copy(2)} [$0 + {(top + i) * LINE}], [$5, {{$3, row{i}}}], [$2];"
+            for i in range(_BATCH)
+        ]
+    target = ptx.shared_address(target_smem, (SWIZZLE,)) + first * LINE
+    numbers = ptx.shared_address(numbers_smem) + 4 * first
+    operands = target, numbers, barrier_address(barriers, stage), column, passes
+    source = TensorMap(source_gmem, (1, target_smem.shape[1]), LINE)
+    ptx.asm("\n".join([*text, "done: }"]), *operands, address_of=source)
+
+
+def prefetch(matrices_gmem: Ref, expert: Scalar, piece: Scalar, size: int) -> None:
+    """Let the CTA's first thread ask L2 for the expert's `piece`-th run of about `size` bytes."""
+    if interpreting():  # It changes nothing but the speed.
+        return
+    count, *sides = matrices_gmem.shape
+    whole = math.prod(sides) * matrices_gmem.dtype.itemsize
+    size = min(whole, size // LINE * LINE)
+    text = f"""{{
+        .reg .pred wanted;
+        .reg .u64 at, expert;
+        setp.ne.s32 wanted, $0, 0;
+        cvta.to.global.u64 at, $3;
+        cvt.u64.u32 expert, $1;
+        mad.lo.u64 at, expert, {whole}, at;
+        mad.wide.u32 at, $2, {size}, at;
+        @wanted cp.async.bulk.prefetch.L2.global [at], {size};
+    }}"""
+    wanted = is_routed(expert, count) & (ptx.thread_index() == 0)
+    ptx.asm(text, wanted, expert, ptx.rem(piece, whole // size), address_of=matrices_gmem)
+
+
+def _copy(rank: int) -> str:
+    return f"cp.async.bulk.tensor.{rank}d.shared::cluster.global.tile.mbarrier::complete_tx::bytes"
+
+
+def _warp() -> Scalar:
+    return ptx.rem(ptx.div(ptx.thread_index(), WARP), WARPS)

@@ -1,0 +1,1 @@
+"""The router's kernel: top-k and routing weights in one launch."""

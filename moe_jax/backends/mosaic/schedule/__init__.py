@@ -1,0 +1,1 @@
+"""How a GEMM is cut into work tiles, and which CTA takes which, when."""

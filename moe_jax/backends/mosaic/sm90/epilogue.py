@@ -1,0 +1,142 @@
+"""The way out of a GEMM: from a consumer's registers to a store stage, and from there by TMA.
+
+Each consumer has an equal part of a store stage's lines, and writes a few pieces there, one below
+the other. A piece is one line wide and `height` lines tall.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxtyping import Array
+
+from moe_jax.backends.mosaic.primitives import ptx
+from moe_jax.backends.mosaic.primitives.ptx import Ref, Scalar, ceil_div, div, rem
+from moe_jax.backends.mosaic.schedule.config import ROW_MULTIPLE
+from moe_jax.backends.mosaic.schedule.work_tiles import WorkTile
+from moe_jax.backends.mosaic.sm90.mainloop import Mainloop
+from moe_jax.backends.mosaic.sm90.pipeline import Work
+from moe_jax.backends.mosaic.sm90.primitives.fragments import store_transposed
+
+Target = Callable[[pl.Slice], Ref]  # Given some of the sorted rows, their window of an output.
+
+SLICE = 32  # The rows that are finished at a time. With more, the registers would not suffice.
+_COPY_HEIGHTS = (64, 16, 4, 1)  # A copy's size is fixed when compiling.
+
+
+class Pieces(NamedTuple):
+    """How each consumer's results lie in a store stage."""
+
+    number: int
+    height: int
+
+    @property
+    def lines(self) -> int:
+        """For each consumer."""
+        return self.number * self.height
+
+    def first_line(self, consumer: Scalar | int, piece: int) -> Scalar | int:
+        return consumer * self.lines + piece * self.height
+
+    def window(self, work: Work, stage: Scalar, piece: int, top: int = 0, height: int = 0) -> Ref:
+        """Where the consumer's registers go: a whole piece, or `height` lines from its `top`."""
+        lines = pl.ds(self.first_line(work.consumer, piece) + top, height or self.height)
+        return work.pipe.lines.results_smem.at[stage, lines]
+
+    def write(
+        self, work: Work, stage: Scalar, pieces: Iterable[Array], top: int = 0, *, transpose: bool
+    ) -> None:
+        """Round each piece to the results' dtype, and write it from its `top`-th line on."""
+        lines = work.pipe.lines
+        for piece, values in enumerate(pieces):
+            values = values.astype(lines.results_smem.dtype)
+            if transpose:
+                store_transposed(values, lines, stage, self.first_line(work.consumer, piece) + top)
+            else:
+                self.window(work, stage, piece, top, len(values))[...] = values
+
+    def store(self, work: Work, stage: Scalar, piece: int, target: Ref, top: Any = 0) -> None:
+        """Start copying as many of a piece's lines, from its `top`-th, as `target` has."""
+        lines = pl.ds(self.first_line(work.consumer, piece) + top, target.shape[0])
+        source = work.pipe.lines.stores_smem.at[stage, lines]
+        plgpu.copy_smem_to_gmem(source, target, commit_group=False)
+
+    def store_rows(
+        self, work: Work, stage: Scalar, targets: Sequence[Target], first: Scalar, rows: Scalar
+    ) -> None:
+        """Copy the first `rows` lines of each piece to its target, from row `first` there.
+
+        The rows after them are another group's, so the count is made up exactly, of a few sizes.
+        """
+
+        def copy(size: int, done: Scalar, index: Scalar) -> None:
+            top = done + index * size
+            for piece, target in enumerate(targets):
+                self.store(work, stage, piece, target(pl.ds(first + top, size)), top)
+
+        left = rows
+        for size in (size for size in _COPY_HEIGHTS if size <= self.height):
+            pl.loop(0, div(left, size))(functools.partial(copy, size, rows - left))
+            left = rem(left, size)
+
+
+class Chunks(NamedTuple):
+    """Results that leave transposed, a chunk of rows in each store stage and a piece for a slab."""
+
+    mainloop: Mainloop
+    pieces: Pieces
+
+    def store_stages(self, tile: WorkTile) -> Scalar:
+        return ceil_div(tile.rows, self.pieces.height)
+
+    def write(
+        self, work: Work, stage: Scalar, pieces_of: Callable[[slice, Scalar], Iterable[Array]]
+    ) -> None:
+        """Write `pieces_of(rows, store stage)` for each slice of the chunks that the tile needs."""
+        chunk, height = self.pieces.height, self.mainloop.config.height
+
+        def one_chunk(index: int) -> None:
+            with store_stage(work, stage, self.mainloop.k_steps(work.tile) + index) as ours:
+                start, stop = index * chunk, min((index + 1) * chunk, height)
+                for row in range(start, stop, SLICE):
+                    values = pieces_of(slice(row, min(row + SLICE, stop)), ours)
+                    self.pieces.write(work, ours, values, row - start, transpose=True)
+
+        for index in range(pl.cdiv(height, chunk)):
+            ptx.when(index * chunk < work.tile.rows)(functools.partial(one_chunk, index))
+
+    def span(self, tile: WorkTile, index: Scalar) -> tuple[Scalar, Scalar]:
+        """A chunk's first sorted row, and its number of rows."""
+        top = index * self.pieces.height
+        return tile.first_row + top, jnp.minimum(tile.rows - top, self.pieces.height)
+
+    def store(self, work: Work, index: Scalar, stage: Scalar, targets: Sequence[Target]) -> None:
+        self.pieces.store_rows(work, stage, targets, *self.span(work.tile, index))
+
+
+def in_chunks(mainloop: Mainloop, pieces: int) -> Chunks:
+    """As few chunks as the lines of a stage allow."""
+    config, room = mainloop.config, mainloop.row_lines + mainloop.weight_lines
+    units = config.height // ROW_MULTIPLE
+    count = pl.cdiv(units, max(1, room // (config.consumers * pieces * ROW_MULTIPLE)))
+    return Chunks(mainloop, Pieces(pieces, pl.cdiv(units, count) * ROW_MULTIPLE))
+
+
+def columns_of(out_gmem: Ref, *index: Any) -> Target:
+    """The target `out_gmem[rows, *index]`."""
+    return lambda rows: out_gmem.at[(rows, *index)]
+
+
+@contextlib.contextmanager
+def store_stage(work: Work, stage: Scalar, distance: Scalar | int) -> Iterator[Scalar]:
+    """Wait for the stage so far after `stage`, let a consumer write there, and hand it over."""
+    ring = work.pipe.ring
+    stage = ring.after(stage, distance)
+    ring.await_full(stage)
+    yield stage
+    ptx.fence_proxies()
+    plgpu.barrier_arrive(work.pipe.written.at[stage])

@@ -1,0 +1,1 @@
+"""The GEMM kernels. Each but wgrad is an epilogue that runs behind any mainloop."""

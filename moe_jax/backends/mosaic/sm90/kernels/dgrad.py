@@ -1,0 +1,175 @@
+"""dgrad with the activation: carrying dY back through w2, the routing weight w and SwiGLU.
+
+    dA[r] = dY[token of r] · w2[e]
+
+                       a          dh                       dw         a′
+    w on the output    act(h)     act′(w·dA)               ⟨dA, a⟩    w·a
+    w on the input     act(w·h)   w·g, g = act′(dA)        ⟨g, h⟩     a
+
+dA never leaves the registers. The saved h is preloaded into the store stages, and dh takes its
+place there. Each consumer sums dw over its own features only, and the partial sums are added
+afterwards, so that no atomics are needed.
+"""
+
+import functools
+import itertools
+import math
+import operator
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxtyping import Array, Float
+
+from moe_jax.activation import Curves, activate
+from moe_jax.backends.base import HiddenGradient, Options
+from moe_jax.backends.mosaic.primitives import ptx, tma
+from moe_jax.backends.mosaic.primitives.launch import Buffer
+from moe_jax.backends.mosaic.primitives.ptx import WARPS, Ref, Scalar
+from moe_jax.backends.mosaic.primitives.smem import SLAB
+from moe_jax.backends.mosaic.sm90.epilogue import SLICE, Chunks, Pieces, Target, columns_of
+from moe_jax.backends.mosaic.sm90.gemm import Epilogue, run_gemm
+from moe_jax.backends.mosaic.sm90.kernels.forward import FAST_CURVES
+from moe_jax.backends.mosaic.sm90.mainloop import GemmRefs, Mainloop, read_by_row
+from moe_jax.backends.mosaic.sm90.pipeline import PerStage, Work
+from moe_jax.backends.mosaic.sm90.primitives.fragments import store_warp_sums
+from moe_jax.compat import allow_autodiff_in_kernels
+
+TALLEST = 128  # The epilogue spills beside taller accumulators.
+
+
+class _Refs(NamedTuple):
+    hidden_gmem: Ref  # [parts, n, I]
+    dh_gmem: Ref  # [n, parts, I]
+    partial_dw_gmem: Ref  # [columns · consumers, n]
+    scaled_gmem: Ref | None  # [n, I]: a′, if it is kept.
+    partial_dw_smem: Ref  # [stages, consumers, warps, a chunk's rows]
+
+
+@jax.custom_jvp
+def _sigmoid(z: Array) -> Array:
+    return FAST_CURVES.sigmoid(z)
+
+
+@_sigmoid.defjvp
+def _sigmoid_slope(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    """Two instructions, where differentiating through tanh takes six."""
+    value = FAST_CURVES.sigmoid(primals[0])
+    return value, tangents[0] * (value - value * value)
+
+
+@jax.custom_jvp
+def _erf(z: Array) -> Array:
+    return FAST_CURVES.erf(z)
+
+
+@_erf.defjvp
+def _erf_slope(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    """From jax 0.12, erf's own rule asks exp for an accuracy that kernels do not offer."""
+    (z,) = primals
+    return FAST_CURVES.erf(z), tangents[0] * (2 / math.sqrt(math.pi) * jnp.exp(-z * z))
+
+
+def dgrad_act(
+    mainloop: Mainloop, hidden: Float[Array, "parts n I"], options: Options, keep_scaled: bool
+) -> HiddenGradient:
+    config, (parts, rows, inner) = mainloop.config, hidden.shape
+    per_slab = parts + keep_scaled
+    chunks = Chunks(mainloop, Pieces(mainloop.slabs * per_slab, min(SLICE, config.height)))
+
+    def compute(refs: GemmRefs[Any, _Refs], work: Work, stage: Scalar) -> None:
+        acc_of = mainloop.multiply(refs, work, stage)
+
+        def pieces_of(chunk: slice, ours: Scalar) -> Iterator[Array]:
+            """A slab is written before the next is read, or the registers would not suffice."""
+            slot_weights, terms = read_by_row(refs.rows.slot_weights_smem, work, chunk), []
+            for slab, da in enumerate(acc_of(chunk)):
+                h = [_read(chunks, work, ours, slab * per_slab + part) for part in range(parts)]
+                dh, dw, scaled = _differentiate(options, h, slot_weights, da)
+                yield from [*dh, scaled][:per_slab]
+                if inner % mainloop.width:  # A slab past the last feature holds anything.
+                    dw = jnp.where(mainloop.feature(work, slab) < inner, dw, 0)
+                terms.append(dw)
+            store_warp_sums(_total(terms), refs.epilogue.partial_dw_smem.at[ours, work.consumer])
+
+        chunks.write(work, stage, pieces_of)
+
+    def store(refs: GemmRefs[Any, _Refs], work: Work, index: Scalar, stage: Scalar) -> None:
+        targets: list[Target] = []
+        for slab in range(mainloop.slabs):
+            features = pl.ds(mainloop.feature(work, slab), SLAB)
+            targets += [columns_of(refs.epilogue.dh_gmem, part, features) for part in range(parts)]
+            targets += [columns_of(refs.epilogue.scaled_gmem, features)] * keep_scaled
+        chunks.store(work, index, stage, targets)
+        _store_partial_dw(chunks, refs.epilogue, work, index, stage)
+
+    dtype, partial_sums = hidden.dtype, mainloop.columns * config.consumers
+    refs = _Refs(
+        hidden,
+        dh_gmem=jax.ShapeDtypeStruct((rows, parts, inner), dtype),
+        partial_dw_gmem=jax.ShapeDtypeStruct((partial_sums, rows), jnp.float32),
+        scaled_gmem=jax.ShapeDtypeStruct((rows, inner), dtype) if keep_scaled else None,
+        partial_dw_smem=PerStage(
+            Buffer((config.consumers, WARPS, chunks.pieces.height), jnp.float32)
+        ),
+    )
+    preload = functools.partial(_load_hidden, chunks)
+    epilogue = Epilogue(refs, dtype, chunks.pieces, chunks.store_stages, compute, store, preload)
+    out = run_gemm("dgrad_act", mainloop, epilogue)
+    dweight = out.partial_dw_gmem.sum(0)
+    return HiddenGradient(out.dh_gmem.reshape(rows, -1), dweight, out.scaled_gmem)
+
+
+def _differentiate(
+    options: Options, h: list[Array], slot_weights: Array, da: Array
+) -> tuple[list[Array], Array, Array]:
+    """dh for each part, each feature's term of dw, and a′. All are [64, chunk]."""
+    allow_autodiff_in_kernels()
+    function = functools.partial(activate, options.activation, curves=Curves(_sigmoid, _erf))
+    if not options.weight_on_input:
+        a, pull_back = jax.vjp(function, h)
+        return pull_back(slot_weights * da)[0], da * a, slot_weights * a
+    a, pull_back = jax.vjp(function, [slot_weights * part for part in h])
+    (slopes,) = pull_back(da)
+    dw = _total(map(operator.mul, slopes, h))
+    return [slot_weights * slope for slope in slopes], dw, a
+
+
+def _total(terms: Iterable[Array]) -> Array:
+    return functools.reduce(operator.add, terms)
+
+
+def _load_hidden(
+    chunks: Chunks, refs: GemmRefs[Any, _Refs], work: Work, index: Scalar, stage: Scalar
+) -> None:
+    """One arrival for each slab and one more, as when the stage is filled with operands."""
+    (mainloop, pieces), hidden_gmem = chunks, refs.epilogue.hidden_gmem
+    barrier, lines = work.pipe.ring.full.at[stage], hidden_gmem.shape[0] * pieces.height
+    consumers, slabs = range(mainloop.config.consumers), range(mainloop.slabs)
+    for consumer, slab in itertools.product(consumers, slabs):
+        first = pieces.first_line(consumer, slab * pieces.number // mainloop.slabs)
+        feature = mainloop.feature(work._replace(consumer=consumer), slab)
+        target = work.pipe.lines.operands_smem.at[stage, pl.ds(first, lines)]
+        tma.load_stacked(hidden_gmem, chunks.span(work.tile, index)[0], feature, target, barrier)
+    plgpu.barrier_arrive(barrier)
+
+
+def _read(chunks: Chunks, work: Work, stage: Scalar, piece: int) -> Float[Array, "64 chunk"]:
+    window = chunks.pieces.window(work, stage, piece).transpose((1, 0))
+    return plgpu.load(window, layout=plgpu.Layout.WGMMA).astype(jnp.float32)
+
+
+def _store_partial_dw(
+    chunks: Chunks, refs: _Refs, work: Work, index: Scalar, stage: Scalar
+) -> None:
+    partial_sum = work.tile.column * chunks.mainloop.config.consumers + work.consumer
+    first, count = chunks.span(work.tile, index)
+
+    def one_row(row: Scalar) -> None:
+        by_warp = (refs.partial_dw_smem[stage, work.consumer, warp, row] for warp in range(WARPS))
+        refs.partial_dw_gmem[partial_sum, first + row] = _total(by_warp)
+
+    ptx.for_each(count, chunks.pieces.height, one_row)

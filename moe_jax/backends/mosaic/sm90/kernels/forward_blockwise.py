@@ -1,0 +1,131 @@
+"""`forward`'s two kernels behind the blockwise mainloop, whose consumers hold rows, not features.
+
+Each store stage takes a block of 128 features. A row of a block lies in four neighbouring lanes,
+so `gemm_act` can find its amax and quantise it for the second GEMM at little cost.
+"""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jaxtyping import Array, Float
+
+from moe_jax.activation import Activation
+from moe_jax.backends.mosaic.primitives import ptx
+from moe_jax.backends.mosaic.primitives.launch import Buffer
+from moe_jax.backends.mosaic.primitives.ptx import Ref, Scalar, div, rem
+from moe_jax.backends.mosaic.primitives.smem import SLAB
+from moe_jax.backends.mosaic.sm90.epilogue import Pieces, columns_of, store_stage
+from moe_jax.backends.mosaic.sm90.gemm import Epilogue, run_gemm
+from moe_jax.backends.mosaic.sm90.kernels.forward import (
+    Bias,
+    activate_slabs,
+    add_biases,
+    padded_bias,
+)
+from moe_jax.backends.mosaic.sm90.mainloop import GemmRefs
+from moe_jax.backends.mosaic.sm90.mainloops.blockwise import CONSUMER_ROWS, BlockwiseMainloop
+from moe_jax.backends.mosaic.sm90.pipeline import PerStage, Work
+from moe_jax.backends.mosaic.sm90.primitives.fragments import broadcast
+from moe_jax.compat import store_despite_conflicts
+from moe_jax.quant.rows import QuantizedRows, scale_for
+from moe_jax.quant.schemes import BLOCK_SIDE
+
+# Adding this leaves the nearest integer in the low bits, eight times as fast as a conversion.
+_ROUNDER = 1.5 * 2**23
+
+
+class _Refs(NamedTuple):
+    bias_gmem: Ref | None  # [E, parts, N]
+    out_gmem: Ref  # 8-bit [n, I] with an activation, and otherwise [n, parts, N].
+    out_scales_gmem: Ref = None  # [I/128, n]
+    out_scales_smem: Ref = None  # [stages, consumers, 64]
+
+
+def gemm_act(
+    mainloop: BlockwiseMainloop, bias: Bias, activation: Activation, next_weights: Array | None
+) -> QuantizedRows:
+    """The activations, quantised like the GEMM's own rows."""
+    pieces, store_stages = Pieces(1, CONSUMER_ROWS), mainloop.blocks // mainloop.parts
+    rows, blocks = mainloop.rows.size, pl.cdiv(mainloop.outputs, BLOCK_SIDE)
+
+    def compute(refs: GemmRefs[Any, _Refs], work: Work, stage: Scalar) -> None:
+        hidden = _multiply_and_add_bias(mainloop, refs, work, stage)
+        if mainloop.rows.slot_weights is not None:
+            own = mainloop.own_values(work, refs.rows.slot_weights_smem.at[work.mailbox])
+            slot_weights = broadcast(own, (CONSUMER_ROWS, SLAB), 0)
+            hidden = [h * slot_weights for h in hidden]
+        slabs = activate_slabs(activation, hidden)
+        for index in range(store_stages):
+            block = jnp.concatenate(slabs[2 * index : 2 * index + 2], axis=1)
+            values, scales = _quantize(block, mainloop.row_dtype)
+            with store_stage(work, stage, mainloop.k_steps(work.tile) + index) as ours:
+                store_despite_conflicts(pieces.window(work, ours, 0), values)
+                refs.epilogue.out_scales_smem[ours, work.consumer] = scales
+
+    def store(refs: GemmRefs[Any, _Refs], work: Work, index: Scalar, stage: Scalar) -> None:
+        _, out_gmem, scales_gmem, scales_smem = refs.epilogue
+        block, (first, count) = work.tile.column * store_stages + index, mainloop.span(work)
+        count = jnp.where(block < blocks, count, 0)
+        target = columns_of(out_gmem, pl.ds(block * BLOCK_SIDE, BLOCK_SIDE))
+        pieces.store_rows(work, stage, [target], first, count)
+
+        def store_scale(row: Scalar) -> None:
+            scales_gmem[block, first + row] = scales_smem[stage, work.consumer, row]
+
+        ptx.for_each(count, CONSUMER_ROWS, store_scale)
+
+    refs = _Refs(
+        padded_bias(bias),
+        out_gmem=jax.ShapeDtypeStruct((rows, blocks * BLOCK_SIDE), mainloop.row_dtype),
+        out_scales_gmem=jax.ShapeDtypeStruct((blocks, rows), jnp.float32),
+        out_scales_smem=PerStage(Buffer((mainloop.config.consumers, CONSUMER_ROWS), jnp.float32)),
+    )
+    epilogue = Epilogue(refs, mainloop.row_dtype, pieces, lambda _: store_stages, compute, store)
+    out = run_gemm("gemm_act_blockwise", mainloop, epilogue, next_weights=next_weights)
+    return QuantizedRows(out.out_gmem, out.out_scales_gmem.T)
+
+
+def gemm(mainloop: BlockwiseMainloop, bias: Bias) -> Float[Array, "n parts*N"]:
+    pieces = Pieces(mainloop.block_width // SLAB, CONSUMER_ROWS)
+    per_part = mainloop.blocks // mainloop.parts
+
+    def compute(refs: GemmRefs[Any, _Refs], work: Work, stage: Scalar) -> None:
+        slabs = _multiply_and_add_bias(mainloop, refs, work, stage)
+        for index in range(mainloop.blocks):
+            with store_stage(work, stage, mainloop.k_steps(work.tile) + index) as ours:
+                block = slabs[index * pieces.number :][: pieces.number]
+                pieces.write(work, ours, block, transpose=False)
+
+    def store(refs: GemmRefs[Any, _Refs], work: Work, index: Scalar, stage: Scalar) -> None:
+        of_part = functools.partial(columns_of, refs.epilogue.out_gmem, div(index, per_part))
+        first = (work.tile.column * per_part + rem(index, per_part)) * mainloop.block_width
+        targets = [of_part(pl.ds(first + piece * SLAB, SLAB)) for piece in range(pieces.number)]
+        pieces.store_rows(work, stage, targets, *mainloop.span(work))
+
+    shape = (mainloop.rows.size, mainloop.parts, mainloop.outputs)
+    refs = _Refs(padded_bias(bias), jax.ShapeDtypeStruct(shape, mainloop.dtype))
+    epilogue = Epilogue(refs, mainloop.dtype, pieces, lambda _: mainloop.blocks, compute, store)
+    out = run_gemm("gemm_blockwise", mainloop, epilogue, follows=True)
+    return out.out_gmem.reshape(shape[0], -1)
+
+
+def _multiply_and_add_bias(
+    mainloop: BlockwiseMainloop, refs: GemmRefs[Any, _Refs], work: Work, stage: Scalar
+) -> list[Float[Array, "64 64"]]:
+    slabs = mainloop.multiply(refs, work, stage)(slice(None))
+    if refs.epilogue.bias_gmem is None:
+        return slabs
+    # Only now are there registers for the biases.
+    return add_biases(mainloop, slabs, mainloop.load_by_feature(work, refs.epilogue.bias_gmem))
+
+
+def _quantize(block: Float[Array, "64 128"], dtype: jnp.dtype) -> tuple[Array, Float[Array, " 64"]]:
+    scales = scale_for(jnp.abs(block).max(axis=1), dtype)
+    values = block * broadcast(1 / scales, block.shape, 0)
+    if dtype == jnp.int8:
+        values = lax.bitcast_convert_type(values + _ROUNDER, jnp.int32)
+    return values.astype(dtype), scales

@@ -1,0 +1,172 @@
+"""wgrad: a grouped GEMM whose K axis is each expert's rows.
+
+    out[e] = Σ rows[r]ᵀ · source[token of r]        over the rows r of expert e
+
+A work tile is one tile of one expert's result, and walks down that expert's rows 64 at a time. So
+there are no atomics, and an expert with no rows stores zeros. Both operands are MN-major, which
+wgmma accepts for 16-bit types.
+
+Here the rows past a group's end do enter the sums, and zero times NaN is NaN. So a group's last,
+partial K step copies both operands row by row and fills both with zeros.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxtyping import Array, Float, Int
+
+from moe_jax.backends.mosaic.primitives import cp_async, ptx
+from moe_jax.backends.mosaic.primitives.ptx import Ref, Scalar, ceil_div, div, rem
+from moe_jax.backends.mosaic.primitives.smem import SLAB, Lines
+from moe_jax.backends.mosaic.schedule.config import TileConfig, wgrad_config
+from moe_jax.backends.mosaic.schedule.work_tiles import WorkTile, in_bands
+from moe_jax.backends.mosaic.sm90.epilogue import Pieces, store_stage
+from moe_jax.backends.mosaic.sm90.pipeline import Program, Work, run_pipeline
+from moe_jax.backends.mosaic.sm90.primitives import wgmma
+from moe_jax.backends.mosaic.sm90.primitives.fragments import Acc
+from moe_jax.backends.mosaic.sm90.ring import Release
+from moe_jax.backends.operands import Rows
+from moe_jax.device import device_of
+
+Corner = tuple[Scalar, Scalar]  # A tile's first place along N and along H.
+
+_BAND = 8  # Tiles that run together are this many along N and many along H, to hit L2.
+
+
+class _Refs(NamedTuple):
+    rows_gmem: Ref  # [n, N]
+    source_gmem: Ref  # [M, H]
+    row_slots_gmem: Ref | None  # [n], if the source is gathered.
+    bounds_gmem: Ref  # [E + 1]
+    out_gmem: Ref  # [E, N, H], or transposed.
+
+
+def wgrad(
+    rows: Float[Array, "n N"], source: Rows, bounds: Int[Array, " E+1"], transpose: bool
+) -> Float[Array, "E N H"]:
+    """Each expert's sum, or its transpose."""
+    experts, sides = len(bounds) - 1, (rows.shape[1], source.values.shape[1])
+    config = wgrad_config(*sides, device_of(rows).sms)
+    grid = pl.cdiv(sides[0], config.features), pl.cdiv(sides[1], config.height)
+    per_expert = grid[0] * grid[1]
+    pieces = Pieces(config.height // SLAB, SLAB)  # A slab in each store stage, in squares.
+
+    def locate(refs: _Refs, number: Scalar) -> WorkTile:
+        expert = div(number, per_expert)
+        start, end = refs.bounds_gmem[expert], refs.bounds_gmem[expert + 1]
+        down, across = in_bands(rem(number, per_expert), *grid, _BAND)
+        return WorkTile(expert, start, end - start, down * grid[1] + across)
+
+    def corner(work: Work) -> Corner:
+        column = work.tile.column
+        return div(column, grid[1]) * config.features, rem(column, grid[1]) * config.height
+
+    def compute(refs: _Refs, work: Work, stage: Scalar) -> None:
+        for slab, acc in enumerate(_multiply(refs, config, work, corner(work), stage)):
+            with store_stage(work, stage, _k_steps(work.tile) + slab) as ours:
+                squares = [acc[:, i : i + SLAB] for i in range(0, config.height, SLAB)]
+                pieces.write(work, ours, squares, transpose=transpose)
+
+    def store(refs: _Refs, work: Work, slab: Scalar, stage: Scalar) -> None:
+        top, left = corner(work)
+        for piece in range(pieces.number):
+            first = top + _offset(config, work, slab), left + piece * SLAB
+            window = [pl.ds(start, SLAB) for start in (first[::-1] if transpose else first)]
+            pieces.store(work, stage, piece, refs.out_gmem.at[(work.tile.expert, *window)])
+
+    out = jax.ShapeDtypeStruct((experts, *(sides[::-1] if transpose else sides)), rows.dtype)
+    program = Program(
+        refs=_Refs(rows, source.values, source.row_slots, bounds, out),
+        lines=Lines(config.features + config.height, rows.dtype, rows.dtype),
+        arrivals=1 + config.features // SLAB,
+        tile_count=lambda refs: jnp.int32(experts * per_expert),
+        locate=locate,
+        k_steps=_k_steps,
+        store_stages=lambda tile: config.slabs,
+        load=lambda refs, work, stage: _load(refs, config, work, corner(work), stage),
+        compute=compute,
+        store=store,
+    )
+    counter = jnp.zeros(1, jnp.int32)
+    return run_pipeline("wgrad", program, config, experts * per_expert, counter).out_gmem
+
+
+def _k_steps(tile: WorkTile) -> Scalar:
+    return ceil_div(tile.rows, SLAB)
+
+
+def _offset(config: TileConfig, work: Work, slab: Scalar | int) -> Scalar | int:
+    """Where in the tile the consumer's `slab`-th slab begins."""
+    return (slab * config.consumers + work.consumer) * SLAB
+
+
+def _load(refs: _Refs, config: TileConfig, work: Work, corner: Corner, stage: Scalar) -> None:
+    """A stage holds 64 lines for each slab of the rows, and then for each slab of the source."""
+    tile, ring, lines_smem = work.tile, work.pipe.ring, work.pipe.lines.operands_smem
+
+    def row_of(row: Scalar) -> Scalar:
+        if refs.row_slots_gmem is None:
+            return row
+        repeat = refs.row_slots_gmem.shape[0] // refs.source_gmem.shape[0]
+        return div(refs.row_slots_gmem[row], repeat)
+
+    def one_step(step: Scalar, stage: Scalar) -> Scalar:
+        first, left = tile.first_row + step * SLAB, tile.rows - step * SLAB
+        sources = cp_async.find_rows(row_of, first, left, SLAB)  # In flight during the wait.
+        ring.await_empty(stage)
+        barrier, offsets = ring.full.at[stage], range(0, config.features, SLAB)
+
+        @ptx.when(left >= SLAB)
+        def _whole() -> None:
+            for offset in offsets:
+                window = refs.rows_gmem.at[pl.ds(first, SLAB), pl.ds(corner[0] + offset, SLAB)]
+                plgpu.copy_gmem_to_smem(window, lines_smem.at[stage, pl.ds(offset, SLAB)], barrier)
+
+        @ptx.when(left < SLAB)
+        def _partial() -> None:
+            own = cp_async.find_rows(lambda row: row, first, left, SLAB)
+            for offset in offsets:
+                column = corner[0] + offset
+                cp_async.copy_rows(refs.rows_gmem, own, column, lines_smem, stage, offset, pad=True)
+                plgpu.barrier_arrive(barrier)  # In place of TMA's arrival.
+
+        for offset in range(0, config.height, SLAB):
+            column, top = corner[1] + offset, config.features + offset
+            cp_async.copy_rows(refs.source_gmem, sources, column, lines_smem, stage, top, pad=True)
+        cp_async.arrive_when_copied(ring.full, stage)
+        return ring.next(stage)
+
+    lax.fori_loop(0, _k_steps(tile), one_step, stage)
+
+
+def _multiply(
+    refs: _Refs, config: TileConfig, work: Work, corner: Corner, stage: Scalar
+) -> list[Acc]:
+    offsets = [_offset(config, work, slab) for slab in range(config.slabs)]
+    columns = jnp.minimum(config.height, refs.source_gmem.shape[1] - corner[1])
+    widths = range(SLAB, config.height + 1, SLAB)
+    inside = [corner[0] + offset < refs.rows_gmem.shape[1] for offset in offsets]
+    extents = [wgmma.Extent(widths, jnp.where(flag, columns, 0)) for flag in inside]
+
+    def issue(accs: list[Acc], step: Scalar, stage: Scalar, release: Release) -> list[Acc]:
+        ptx.fence_proxies()
+        lines_smem = work.pipe.lines.operands_smem
+        source = wgmma.Operand(lines_smem, stage, config.features, transposed=True)
+        for slab, offset in enumerate(offsets):
+            rows = source._replace(first=offset)
+            accs[slab] = wgmma.start(accs[slab], rows, source, step, extents[slab])
+            if slab == 0:
+                wgmma.wait(1)
+                release()
+        return accs
+
+    def start(make: Callable[..., Acc]) -> Callable[[], list[Acc]]:
+        return lambda: [make(config.height, jnp.float32) for _ in offsets]
+
+    accs = ptx.cond(work.tile.rows > 0, start(wgmma.blank), start(wgmma.zeros))
+    return work.pipe.ring.consume(_k_steps(work.tile), stage, issue, accs)

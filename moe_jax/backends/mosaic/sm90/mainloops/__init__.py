@@ -1,0 +1,1 @@
+"""A mainloop for each format of weights."""

@@ -1,0 +1,94 @@
+"""Which mainloop and which tiles each format of weights gets."""
+
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+
+from moe_jax.backends.mosaic.primitives.smem import SLAB, line_width
+from moe_jax.backends.mosaic.schedule.config import (
+    HEIGHTS,
+    ROW_MULTIPLE,
+    WIDEST,
+    TileConfig,
+    row_height,
+    stage_k_lines,
+    tile_features,
+)
+from moe_jax.backends.mosaic.schedule.work_tiles import Schedule, SlotSchedule
+from moe_jax.backends.mosaic.sm90.mainloop import Mainloop, operand_dtype
+from moe_jax.backends.mosaic.sm90.mainloops.blockwise import CONSUMER_ROWS, BlockwiseMainloop
+from moe_jax.backends.mosaic.sm90.mainloops.dense import DenseMainloop, TransposedMainloop
+from moe_jax.backends.mosaic.sm90.mainloops.packed import PackedMainloop
+from moe_jax.backends.mosaic.sm90.mainloops.row_scaled import RowScaledMainloop
+from moe_jax.backends.operands import Rows, Weights
+from moe_jax.device import device_of
+from moe_jax.quant.schemes import SCHEMES
+
+
+def heights_of(scheme: str | None) -> tuple[int, ...]:
+    """The tallest tiles leave no registers and no shared memory for scales."""
+    if _kind_of(scheme) is BlockwiseMainloop:
+        return (16, 32, CONSUMER_ROWS, 2 * CONSUMER_ROWS)
+    return HEIGHTS if scheme is None else HEIGHTS[:-1]
+
+
+def widths_of(scheme: str | None, parts: int, activates: bool) -> tuple[int, ...]:
+    """The features that a tile can have."""
+    kind = _kind_of(scheme)
+    # Two consumers share packed weights, and a block of activations is quantised as a whole.
+    is_paired = kind is PackedMainloop or (kind is BlockwiseMainloop and activates)
+    fewest = 2 * SLAB if is_paired else SLAB
+    return tuple(width for width in (SLAB, 2 * SLAB, WIDEST) if width >= parts * fewest)
+
+
+def height_for(rows: int, experts: int, scheme: str | None) -> int:
+    return row_height(rows, experts, heights_of(scheme))
+
+
+def make_mainloop(
+    rows: Rows,
+    weights: Weights,
+    schedule: Schedule | SlotSchedule,
+    dtype: jnp.dtype,
+    features: int | None = None,
+    *,
+    activates: bool = False,
+) -> Mainloop:
+    """With tiles of so many `features`, or by the rule. It `activates` if it is the first GEMM."""
+    experts, parts, outputs, inputs = weights.shape
+    height, sms = schedule.height, device_of(rows.values).sms
+    kind = TransposedMainloop if weights.layout == "in_out" else _kind_of(weights.scheme)
+    widths = widths_of(weights.scheme, parts, activates)
+    effective = _effective_height(kind, height, rows.size / experts)
+    if features is None:
+        row_tiles = max(min(rows.size, experts), rows.size // height)
+        features = max(widths[0], tile_features(effective, row_tiles, parts * outputs, sms))
+    elif features not in widths:
+        raise ValueError(
+            f"The mosaic backend's tiles cannot have {features} features here. "
+            f"Choose from {widths}."
+        )
+    if kind is BlockwiseMainloop:
+        consumers = pl.cdiv(height, CONSUMER_ROWS)
+    else:  # A second consumer doubles the rate at which packed weights are unpacked.
+        consumers = 2 if features == WIDEST or kind is PackedMainloop else 1
+    all_k_lines = pl.cdiv(inputs, line_width(operand_dtype(rows, weights)))
+    k_lines = stage_k_lines(height, features, all_k_lines) if effective <= SLAB else 1
+    config = TileConfig(height, features, sms, consumers, k_lines)
+    return kind(rows, weights, schedule, config, dtype)
+
+
+def _kind_of(scheme: str | None) -> type[Mainloop]:
+    if scheme is None:
+        return DenseMainloop
+    if SCHEMES[scheme].operand is None:
+        return PackedMainloop
+    return BlockwiseMainloop if SCHEMES[scheme].span == "block" else RowScaledMainloop
+
+
+def _effective_height(kind: type[Mainloop], height: int, mean_rows: float) -> int:
+    """The height by which to tell whether tiles wait for memory or for arithmetic."""
+    if kind is PackedMainloop and height > ROW_MULTIPLE:  # Unpacking takes longer than reading.
+        return 2 * SLAB
+    if kind is DenseMainloop and mean_rows <= 96:  # Most tiles are far from full.
+        return min(height, SLAB)
+    return height

@@ -1,0 +1,166 @@
+"""The mixed-input mainloop: int8, int4 or MXFP4 weights, and 16-bit rows.
+
+A stage holds the packed words, and the scales and zero points of the columns that it covers.
+A consumer dequantises one slab in its registers while the wgmmas of the one before run, so the
+weights never exist unpacked in any memory.
+"""
+
+import dataclasses
+import itertools
+from collections.abc import Sequence
+from typing import Any, ClassVar, NamedTuple
+
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxtyping import Array, Float
+
+from moe_jax.backends.mosaic.primitives import tma
+from moe_jax.backends.mosaic.primitives.launch import Buffer
+from moe_jax.backends.mosaic.primitives.ptx import Ref, Scalar, div
+from moe_jax.backends.mosaic.primitives.smem import SLAB
+from moe_jax.backends.mosaic.schedule.config import HEIGHTS, ROW_MULTIPLE
+from moe_jax.backends.mosaic.sm90.mainloop import AccOf, GemmRefs, Mainloop
+from moe_jax.backends.mosaic.sm90.pipeline import PerStage, Work
+from moe_jax.backends.mosaic.sm90.primitives import wgmma
+from moe_jax.backends.mosaic.sm90.primitives.fragments import Acc, broadcast, load_along
+from moe_jax.backends.mosaic.sm90.primitives.unpack import recipe, unpack_slab
+from moe_jax.backends.mosaic.sm90.ring import Fill, Release
+from moe_jax.quant.blocks import pad_to_blocks
+from moe_jax.quant.packing import TILE
+
+_PACKED_ROWS = TILE[0]  # The features whose codes are packed together.
+_TMA_ALIGNMENT = 16  # bytes
+# MXFP4 unpacks 2^126 too small in bfloat16. Making up half of that in the scales and half in the
+# accumulators saves a multiplication for each pair, and has room for weights from 2^-60 to 2^60.
+_SCALE_GAIN = 2.0**64
+
+
+class _Packed(NamedTuple):
+    words_smem: Ref  # [stages, parts, K lines, features/16, 32·bits]
+    scales_gmem: Ref  # [E, parts, groups, N]
+    scales_smem: Ref  # [stages, parts, a step's groups, features]
+    zero_points_gmem: Ref  # As the scales, or None.
+    zero_points_smem: Ref
+
+
+@dataclasses.dataclass(frozen=True)
+class PackedMainloop(Mainloop):
+    row_multiple: ClassVar[int] = ROW_MULTIPLE
+    heights: ClassVar[Sequence[int]] = range(32, HEIGHTS[-1] + 1, row_multiple)
+
+    @property
+    def k_lines(self) -> int:
+        """Short tiles go further at each step, since nothing overlaps its first unpacking."""
+        matrices, inputs = self.weights.quantized, self.weights.shape[3]
+        if self.config.height > 64:
+            return 1
+        if self.config.height > 32 or matrices.bits == 8:
+            return 2
+        groups_span_lines = SLAB < matrices.block[1] < inputs  # A step must not cut those.
+        counts = (4,) if groups_span_lines else (5, 4, 3)
+        return next((count for count in counts if pl.cdiv(inputs, SLAB) % count == 0), 2)
+
+    @property
+    def group_size(self) -> int:
+        """The columns of a stage that share a scale."""
+        matrices, whole = self.weights.quantized, self.k_lines * SLAB
+        return whole if matrices.scales.shape[2] == 1 else min(matrices.block[1], whole)
+
+    @property
+    def weight_lines(self) -> int:
+        return 0
+
+    @property
+    def weight_arrivals(self) -> int:
+        return 2 + (self.weights.quantized.zero_points is not None)
+
+    def format_refs(self) -> _Packed:
+        def by_group(grid: Array | None) -> tuple[Any, Any]:
+            if grid is None:
+                return None, None
+            shape = (self.parts, self.k_lines * SLAB // self.group_size, self.width)
+            padded = pad_to_blocks(grid, (1, _TMA_ALIGNMENT // grid.dtype.itemsize))
+            return padded, PerStage(Buffer(shape, grid.dtype))
+
+        matrices = self.weights.quantized
+        shape = (self.parts, self.k_lines, self.width // _PACKED_ROWS, matrices.data.shape[-1])
+        words = PerStage(Buffer(shape, matrices.data.dtype))
+        return _Packed(words, *by_group(matrices.scales), *by_group(matrices.zero_points))
+
+    def weight_loader(self, refs: GemmRefs[_Packed, Any], work: Work) -> Fill:
+        tile, full, packed, count = work.tile, work.pipe.ring.full, refs.format, self.k_lines
+        first = tile.column * self.width
+        down = pl.ds(div(first, _PACKED_ROWS), self.width // _PACKED_ROWS)
+        parts, words = pl.ds(0, self.parts), pl.ds(0, refs.weights_gmem.shape[-1])
+        grids = [(packed.scales_gmem, packed.scales_smem)]
+        if packed.zero_points_gmem is not None:
+            grids.append((packed.zero_points_gmem, packed.zero_points_smem))
+
+        def fill(step: Scalar, stage: Scalar) -> None:
+            index = tile.expert, parts, pl.ds(step * count, count), down, words
+            target, once = packed.words_smem.at[stage], self.reads_weights_once
+            tma.load(refs.weights_gmem, index, target, full, stage, swizzled=False, once=once)
+            group = div(step * count * SLAB, self.weights.quantized.block[1])
+            for grid_gmem, grid_smem in grids:
+                groups = pl.ds(group, grid_smem.shape[2])
+                window = grid_gmem.at[tile.expert, :, groups, pl.ds(first, self.width)]
+                plgpu.copy_gmem_to_smem(window, grid_smem.at[stage], full.at[stage])
+
+        return fill
+
+    def multiply(self, refs: GemmRefs[_Packed, Any], work: Work, stage: Scalar) -> AccOf:
+        extents = self.extents(work)
+
+        def issue(accs: list[Acc], step: Scalar, stage: Scalar, release: Release) -> list[Acc]:
+            release()
+            self.await_gather()
+            for line, slab in itertools.product(range(self.k_lines), range(self.slabs)):
+                a = lax.optimization_barrier(self._dequantize(refs.format, work, stage, line, slab))
+                if line or slab:
+                    wgmma.wait()  # With two slabs in flight, ptxas runs out of registers.
+                b = self.rows_operand(work, stage, line)
+                accs[slab] = wgmma.start(accs[slab], a, b, step + line, extents[slab])
+            wgmma.wait()
+            return accs
+
+        acc_of = self.accumulate(work, stage, issue)
+        if self.weights.scheme != "mxfp4" or self.dtype != jnp.bfloat16:
+            return acc_of
+        rest = recipe("mxfp4", self.dtype).gain / _SCALE_GAIN
+        return lambda rows: [acc * rest for acc in acc_of(rows)]
+
+    def _dequantize(
+        self, refs: _Packed, work: Work, stage: Scalar, line: int, slab: int
+    ) -> Float[Array, "64 64"]:
+        part, offset, matrices = self.part(slab), self.offset(work, slab), self.weights.quantized
+        scheme = matrices.scheme
+        rule, columns = recipe(scheme, self.dtype), min(self.group_size, SLAB)
+        down = pl.ds(div(jnp.int32(offset), _PACKED_ROWS), SLAB // _PACKED_ROWS)
+        values = unpack_slab(refs.words_smem.at[stage, part, line, down], scheme, self.dtype)
+
+        def one_group(start: int) -> Array:
+            def read(grid_smem: Ref) -> Array:
+                group = (line * SLAB + start) // self.group_size
+                window = grid_smem.at[stage, part, group, pl.ds(offset, SLAB)]
+                return load_along(window, 0)
+
+            def across(vector: Array) -> Array:
+                return broadcast(vector.astype(self.dtype), (SLAB, columns), 0)
+
+            codes, scales = values[:, start : start + columns], read(refs.scales_smem)
+            if scheme == "mxfp4":
+                scales = lax.bitcast_convert_type(scales.astype(jnp.uint32) << 23, jnp.float32)
+                if self.dtype == jnp.bfloat16:
+                    scales *= _SCALE_GAIN
+                else:
+                    codes *= rule.gain
+            elif refs.zero_points_gmem is not None:
+                zero_points = read(refs.zero_points_smem).astype(jnp.int32).astype(jnp.float32)
+                codes -= across(zero_points + rule.bias)
+            elif middle := rule.bias + 2 ** (matrices.bits - 1):
+                codes -= middle
+            return codes * across(scales)
+
+        return jnp.concatenate([one_group(start) for start in range(0, SLAB, columns)], axis=1)

@@ -1,0 +1,1 @@
+"""What Pallas lacks around wgmma and its registers, each with a twin for the interpreter."""

@@ -1,0 +1,102 @@
+"""Values in wgmma's register layout, and their ways to and from shared memory.
+
+A warp holds 16 of a fragment's 64 rows. Of every 8 columns, a thread holds two neighbours in two
+rows, 8 apart.
+"""
+
+from typing import Any
+
+import jax.experimental.mosaic.gpu as mgpu
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import arith, vector
+from jaxtyping import Array, Float, Shaped
+
+from moe_jax.backends.mosaic.primitives import ptx
+from moe_jax.backends.mosaic.primitives.ptx import SCALAR, WARP, WARPS, Ref, Scalar, div, rem
+from moe_jax.backends.mosaic.primitives.smem import LINE, LineViews, line_address
+from moe_jax.compat import fragmented_array, interpreting, mgpu_utils
+
+Acc = Shaped[Array, "64 n"]  # An accumulator.
+
+
+def as_fragment(pairs: np.ndarray, dtype: Any) -> Any:
+    """Inside `inline_mgpu`: the [64, n] array of a thread's registers, by column, then by row."""
+    shape = mgpu.WGMMA_LAYOUT.registers_shape((64, 4 * pairs.size))
+    return fragmented_array(pairs.reshape(shape), mgpu.WGMMA_LAYOUT, dtype)
+
+
+def load_along(window: Ref, axis: int) -> Shaped[Array, " n"]:
+    """A vector, with each thread holding the entries for its own places along a fragment's axis."""
+    return plgpu.load(window, layout=plgpu.Layout.WGMMA.reduce(1 - axis), optimized=False)
+
+
+def broadcast(values: Float[Array, " n"], shape: tuple[int, ...], axis: int) -> Array:
+    """A vector along `axis` of a fragment, repeated along the other."""
+    return plgpu.layout_cast(lax.broadcast_in_dim(values, shape, (axis,)), plgpu.Layout.WGMMA)
+
+
+def store_transposed(
+    values: Float[Array, "64 n"], lines: LineViews, stage: Scalar, first: Scalar | int
+) -> None:
+    """Write each column of 16-bit values to a line of the stage, from the `first` on.
+
+    Pallas finds the same `stmatrix` instructions, but takes a second for each kernel to do so.
+    """
+    if interpreting():
+        lines.results_smem[stage, pl.ds(first, values.shape[1])] = values.T
+        return
+    address, thread = line_address(lines.stores_smem, stage, first), ptx.thread_index()
+    # An instruction moves four squares of 8×8. Each lane says where one row of a square goes.
+    line, piece = (thread & 7) | ((thread >> 1) & 8), ((thread >> 3) & 1) | ((thread >> 4) & 6)
+    target = address + line * LINE + (piece ^ (thread & 7)) * 16
+
+    def emit(_: Any, values: Any, target: Any) -> None:
+        i32 = ir.IntegerType.get_signless(32)
+        for index, squares in enumerate(values.registers.reshape(-1, 4)):
+            store = "stmatrix.sync.aligned.m8n8.x4.trans.shared.b16"
+            text = f"{store} [$0 + {16 * index * LINE}], {{$1, $2, $3, $4}};"
+            words = (mgpu_utils.bitcast(square, i32) for square in squares)
+            mgpu_utils.inline_ptx(
+                text, target.registers.item(), *words, has_side_effects=True, convergent=True
+            )
+
+    plgpu.inline_mgpu(arg_types=(plgpu.Layout.WGMMA, SCALAR))(emit)(values, target)
+
+
+def store_warp_sums(values: Float[Array, "64 n"], out_smem: Ref) -> None:
+    """Sum the 16 rows that each warp holds, into `out_smem` [4, n].
+
+    Pallas's own sum would wait on barriers, in one scratch buffer for all warpgroups.
+    """
+    if interpreting():
+        out_smem[...] = values.reshape(WARPS, -1, values.shape[1]).sum(1)
+        return
+
+    def emit(_: Any, values: Any, out: ir.Value, *position: Any) -> None:
+        warp, column = (arith.index_cast(ir.IndexType.get(), i) for i in ptx.registers_of(position))
+        for eighth, rows in enumerate(values.registers.reshape(-1, 2)):
+            total = arith.addf(*rows)
+            for distance in (4, 8, 16):  # Lanes 4 apart hold the other rows.
+                total = arith.addf(total, mgpu_utils.shfl_bfly(total, distance))
+            vector.store(total, out, [warp, arith.addi(column, mgpu.c(8 * eighth, column.type))])
+
+    store = plgpu.inline_mgpu(arg_types=(plgpu.Layout.WGMMA, plgpu.RefType(), SCALAR, SCALAR))
+    thread = ptx.thread_index()
+    store(emit)(values, out_smem, rem(div(thread, WARP), WARPS), 2 * rem(thread, 4))
+
+
+def smallest_float() -> float:
+    """The smallest denormal on a GPU. A CPU may flush those, so there it is the smallest normal."""
+    return 2.0**-126 if interpreting() else 2.0**-149
+
+
+def times_smallest_float(integers: Array) -> Array:
+    """Free on a GPU: from 0 to 2²³, an integer has the bits of that many smallest denormals."""
+    if interpreting():
+        return integers.astype(jnp.float32) * smallest_float()
+    return lax.bitcast_convert_type(integers, jnp.float32)

@@ -1,0 +1,114 @@
+"""From packed codes to 16-bit floats in registers, two at a time and with no conversions.
+
+`quant.packing` gives each thread the codes of its own places in a wgmma's A operand, a pair to the
+two halves of a word. Masked and joined with the right exponent bits, a code is a float already:
+it is the mantissa of 128 + code in bfloat16, or of 1024 + code in float16.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import vector
+from jaxtyping import Array, Float
+
+from moe_jax.backends.mosaic.primitives.ptx import Ref
+from moe_jax.backends.mosaic.primitives.smem import SLAB
+from moe_jax.backends.mosaic.sm90.primitives.fragments import as_fragment
+from moe_jax.compat import interpreting, mgpu_utils
+from moe_jax.quant.codes import from_e2m1
+
+_AND_OR, _AND_XOR = "0xEA", "0x6A"  # lop3's truth tables for (a & b) | c and (a & b) ^ c.
+
+
+class Recipe(NamedTuple):
+    """How a field becomes a float that is (code + bias) / gain. An MXFP4 code is its value.
+
+    Attributes:
+        ptx: given a field's lowest bit, what puts that field of each half of $1 in $0.
+    """
+
+    ptx: Callable[[int], str]
+    bias: int = 0
+    gain: float = 1
+
+
+def recipe(scheme: str, dtype: jnp.dtype) -> Recipe:
+    is_bfloat = dtype == jnp.bfloat16
+    if scheme == "mxfp4":
+        if not is_bfloat:
+            return Recipe(_e2m1_as_half, gain=2.0**14)
+        # A half becomes a denormal, which a GPU keeps and a CPU may flush.
+        return Recipe(_e2m1_as_bfloat, gain=2.0 ** (125 if interpreting() else 126))
+    mask = 0x000F000F if scheme == "int4_w4a16" else 0x00FF00FF
+    if not is_bfloat:
+        return Recipe(functools.partial(_as_mantissa, mask, 0x64006400), bias=1024)
+    if scheme == "int4_w4a16":
+        return Recipe(functools.partial(_as_mantissa, mask, 0x43004300), bias=128)
+    return Recipe(_byte_as_bfloat, bias=-128)
+
+
+def _as_mantissa(mask: int, exponents: int, bit: int) -> str:
+    return f"shr.u32 a, $1, {bit}; lop3.b32 $0, a, {mask}, {exponents}, {_AND_OR};"
+
+
+def _byte_as_bfloat(bit: int) -> str:
+    """The mantissa has room for seven bits. The eighth chooses between taking off 256 and 128."""
+    top = f"lop3.b32 b, a, 0x00800080, 0x43804380, {_AND_XOR};"
+    return f"{_as_mantissa(0x007F007F, 0x43004300, bit)} {top} sub.bf16x2 $0, $0, b;"
+
+
+def _e2m1_as_bfloat(bit: int) -> str:
+    """Exponent and mantissa go where the float's meet. One multiply moves them and the sign."""
+    byte, nibble = bit // 8 * 8, bit % 8
+    field = f"shr.u32 a, $1, {byte}; and.b32 a, a, {0x000F000F << nibble};"
+    return f"{field} mul.lo.u32 a, a, {0x1040 >> nibble}; and.b32 $0, a, 0x81C081C0;"
+
+
+def _e2m1_as_half(bit: int) -> str:
+    sign = f"shr.u32 a, $1, {bit}; shl.b32 b, a, 12; and.b32 b, b, 0x80008000;"
+    return f"{sign} shl.b32 a, a, 9; lop3.b32 $0, a, 0x0E000E00, b, {_AND_OR};"
+
+
+def unpack_slab(words_smem: Ref, scheme: str, dtype: jnp.dtype) -> Float[Array, "64 64"]:
+    """The slab in `words_smem` [4, 32·bits], as `recipe(scheme, dtype)` leaves it."""
+    bits, rule = words_smem.shape[1] // 32, recipe(scheme, dtype)
+    if interpreting():
+        codes = _codes_by_indexing(words_smem[...], bits)
+        values = from_e2m1(codes) if scheme == "mxfp4" else codes.astype(jnp.float32)
+        return ((values + rule.bias) / rule.gain).astype(dtype)
+
+    def emit(_: Any, words: Any) -> Any:
+        i32 = ir.IntegerType.get_signless(32)
+        pair_type = ir.VectorType.get((2,), mgpu_utils.dtype_to_ir_type(dtype))
+        pairs = []
+        for index in range(bits):
+            word = vector.extract(words.registers.item(), [], [index])
+            for shift in range(0, 16, bits):
+                text = f"{{ .reg .b32 a, b; {rule.ptx(shift)} }}"
+                pairs.append(
+                    mgpu_utils.bitcast(
+                        mgpu_utils.inline_ptx(text, word, result_types=i32), pair_type
+                    )
+                )
+        # Pairs come by row and then column; registers go by column and then row.
+        return as_fragment(np.array(pairs, dtype=object).reshape(2, 8).T, dtype)
+
+    layout = plgpu.Layout.WG_STRIDED(words_smem.shape, vec_size=bits)
+    result = plgpu.ShapeDtypeStruct((SLAB, SLAB), dtype, plgpu.Layout.WGMMA)
+    convert = plgpu.inline_mgpu(arg_types=(layout,), return_type=result)(emit)
+    return convert(plgpu.load(words_smem, layout=layout))
+
+
+def _codes_by_indexing(words: Array, bits: int) -> Array:
+    """The interpreter's way to a slab's codes."""
+    row, column = (lax.broadcasted_iota(jnp.int32, (SLAB, SLAB), axis) for axis in (0, 1))
+    lane, pair = row % 8 * 4 + column % 8 // 2, row % 16 // 8 * 8 + column // 8
+    word = words[row // 16, lane * bits + pair * bits // 16]
+    shift = column % 2 * 16 + pair * bits % 16
+    return ((word >> shift.astype(jnp.uint32)) & (2**bits - 1)).astype(jnp.uint8)

@@ -1,0 +1,77 @@
+"""Small cases in Pallas's interpreter, which runs the barriers, TMA and wgmma on a CPU."""
+
+import contextlib
+
+import jax
+import numpy as np
+import pytest
+from jax.sharding import AbstractDevice, AbstractMesh
+
+from moe_jax import fused_moe, grouped_matmul, quantize
+from tests.layers import ACTIVATIONS, assert_close, in_float32, normal, random_layer, with_gradients
+
+
+@contextlib.contextmanager
+def interpreted(sms=2):
+    """With few SMs each CTA takes several tiles, so that rings and mailboxes wrap round."""
+    from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks
+    from jax.experimental.pallas import mosaic_gpu as plgpu
+
+    device = AbstractDevice(device_kind="NVIDIA H100", num_cores=sms, platform="gpu")
+    with (
+        jax.default_device(jax.devices("cpu")[0]),
+        jax.sharding.use_abstract_mesh(AbstractMesh((), (), abstract_device=device)),
+        plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams(detect_races=True)),
+    ):
+        yield
+    assert not gpu_callbacks.get_races().races_found
+
+
+def test_forward_and_backward_with_ragged_sizes():
+    layer = random_layer(23, 72, 40, 3, 2, dtype="bfloat16", bias=True)
+    layer.routing.ids[:] = np.where(layer.routing.ids == 1, -1, layer.routing.ids)
+    with interpreted():
+        got = jax.device_get(with_gradients(layer, backend="mosaic"))
+    assert_close(got, with_gradients(in_float32(layer), backend="reference"), 1e-2)
+    assert not got["w13"][1].any()
+
+
+def test_a_group_of_several_tiles_with_the_weight_on_the_input():
+    layer = random_layer(40, 136, 72, 12, 1, dtype="float16", gated=False)
+    layer = layer.with_ids(np.where(np.arange(40) < 37, 5, 11)[:, None])
+    options = {"activation": ACTIVATIONS["plain_relu2"], "weight_on_input": True}
+    with interpreted(sms=1):
+        got = jax.device_get(fused_moe(*layer, **options, backend="mosaic"))
+    assert_close(got, fused_moe(*in_float32(layer), **options, backend="reference"), 2e-3)
+
+
+def test_one_token_with_a_skipped_slot_and_a_repeated_expert():
+    layer = random_layer(1, 72, 40, 3, 3, dtype="bfloat16", bias=True).with_ids([[2, -1, 2]])
+    with interpreted():
+        got = jax.device_get(fused_moe(*layer, backend="mosaic"))
+    assert_close(got, fused_moe(*in_float32(layer), backend="reference"), 1e-2)
+
+
+def test_grouped_matmul_zeroes_the_rows_of_no_group():
+    lhs, rhs = normal(0, (20, 72), "bfloat16"), normal(1, (2, 72, 40), "bfloat16")
+    with interpreted():
+        got = np.array(grouped_matmul(lhs, rhs, [3, 9, 0], group_offset=1, backend="mosaic"))
+    assert_close(got[3:12], in_float32(lhs[3:12]) @ in_float32(rhs[0]), 4e-3)
+    assert not np.delete(got, range(3, 12), axis=0).any()
+
+
+@pytest.mark.parametrize(
+    ("scheme", "settings", "tolerance"),
+    [
+        ("int8_channel", {}, 2e-2),
+        ("fp8_block", {}, 3e-2),
+        ("int8_block", {}, 2e-2),
+        ("int4_w4a16", {"group_size": 32, "zero_points": True}, 1e-2),
+    ],
+)
+def test_each_way_of_reading_quantised_weights(scheme, settings, tolerance):
+    x, routing, experts = random_layer(9, 264, 136, 2, 1, dtype="bfloat16", bias=True)
+    experts = jax.device_get(quantize(experts, scheme, **settings))
+    with interpreted():
+        got = jax.device_get(fused_moe(x, routing, experts, backend="mosaic"))
+    assert_close(got, fused_moe(in_float32(x), routing, experts, backend="reference"), tolerance)
