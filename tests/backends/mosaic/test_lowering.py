@@ -173,6 +173,54 @@ def test_the_backward_pass_keeps_little_more_than_x_and_h(shape):
     assert needed <= size(saved) - size(layer.experts) <= 1.01 * needed
 
 
+@pytest.mark.parametrize(
+    ("tokens", "scheme", "fuse"),
+    [
+        (1, None, True),
+        (40, None, False),
+        (1, "int8_block", True),
+        (40, "fp8_tensor", True),
+        (40, "int4_w4a16", True),
+    ],
+)
+def test_the_kernels_lower_under_strict_promotion(tokens, scheme, fuse):
+    layer = abstract_layer(tokens, 136, 72, 4, 2, bias=True)
+    if scheme:
+        layer = layer._replace(experts=jax.eval_shape(lambda e: quantize(e, scheme), layer.experts))
+    run = functools.partial(forward if scheme else training, fuse=fuse, weight_on_input=tokens > 1)
+    with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
+        assert kernels_of(run, layer)
+
+
+def test_no_kernel_lets_the_next_one_start_early():
+    program = str(jax.make_jaxpr(training)(abstract_layer(4, 72, 40, 4, 2)))
+    assert "griddepcontrol_wait" in program
+    assert "launch_dependents" not in program
+
+
+def test_packed_weights_are_fenced_before_their_stage_is_freed(monkeypatch):
+    from jax.experimental.pallas import mosaic_gpu as plgpu
+
+    from moe_jax.backends.mosaic.primitives import ptx
+    from moe_jax.backends.mosaic.sm90.mainloops import packed
+
+    events = []
+
+    def note(module, name, letter):
+        function = getattr(module, name)
+        monkeypatch.setattr(
+            module, name, lambda *a, **k: events.append(letter) or function(*a, **k)
+        )
+
+    note(packed, "unpack_slab", "r"), note(ptx, "fence_proxies", "f")
+    note(plgpu, "barrier_arrive", "a")
+    x, routing, experts = abstract_layer(3, 72, 48, 5, 2)
+    jax.eval_shape(lambda x, r, e: forward((x, r, quantize(e, "int4_w4a16"))), x, routing, experts)
+
+    # In each GEMM, a step frees the stage before and reads its own, and the last is freed after.
+    assert len(re.findall("far+fa", "".join(events))) == 2
+
+
 def test_the_kernels_lower_with_64_bit_types_enabled():
     with jax.enable_x64(True):
         assert "wgrad" in kernels_of(training, abstract_layer(1, 72, 40, 8, 2, bias=True))

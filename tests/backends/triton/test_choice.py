@@ -13,7 +13,7 @@ from moe_jax.backends.triton.extra import trouble
 from moe_jax.compat import HAS_MOSAIC
 from moe_jax.tiling import Tiling
 from tests.backends.triton.without_gpu import on_card
-from tests.layers import assert_close, random_layer
+from tests.layers import assert_close, random_layer, with_gradients
 
 
 def choice_on(kind, dtype="bfloat16", scheme=None):
@@ -73,6 +73,14 @@ def test_an_unusable_extra_is_explained(monkeypatch, loading_afresh, version, me
     choice = choice_on("NVIDIA L40S")
     assert choice.name == "xla"
     assert message in choice.reason
+
+
+@pytest.mark.triton
+def test_it_is_traced_under_strict_promotion():
+    layer = random_layer(dtype="bfloat16", bias=True)
+    step = functools.partial(with_gradients, dy=layer.x, backend="triton")
+    with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
+        assert "moe_wgrad" in str(jax.make_jaxpr(step)(layer))
 
 
 def trace_with(tiling, tokens):

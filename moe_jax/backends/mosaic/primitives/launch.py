@@ -10,10 +10,11 @@ record with refs in their place. Records may nest, and a field that is None stay
     an Allocation       anything else there, such as barriers
 """
 
+import contextlib
 import dataclasses
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import jax
@@ -84,10 +85,11 @@ def launch(
         gmem, smem = found[: len(found) - len(scratch)], found[len(found) - len(scratch) :]
         wrapped = [leaves[place].wrap(ref) for place, ref in zip(scratch, smem, strict=True)]
         if not interpreting():
-            # The launch overlaps the kernel before, whose results are ready after the wait.
+            # The launch may overlap the kernel before, whose results are ready after the wait.
+            # We never let the next one start early: it may be XLA's, whose `ld.global.nc` loads
+            # can be moved ahead of its own wait.
             plgpu.griddepcontrol_wait()
-            plgpu.griddepcontrol_launch_dependents()
-        with jax.enable_x64(False):  # Indices are 32 bits wide, whatever the caller has set.
+        with _default_numerics():
             kernel(filled(counters + inputs + outputs + scratch, [*gmem, *wrapped]))
 
     def run() -> tuple[Array, ...]:
@@ -104,6 +106,14 @@ def launch(
         )(*(leaves[place] for place in inputs))
 
     return filled(outputs, without_state(run) if counters else run())
+
+
+@contextlib.contextmanager
+def _default_numerics() -> Iterator[None]:
+    """Kernels are written for 32-bit indices and the usual promotion, whatever the caller sets."""
+    promotion, broadcasting = jax.numpy_dtype_promotion, jax.numpy_rank_promotion
+    with jax.enable_x64(False), promotion("standard"), broadcasting("allow"):
+        yield
 
 
 def _as_allocation(buffer: Buffer) -> Allocation:

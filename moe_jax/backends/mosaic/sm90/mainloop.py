@@ -242,12 +242,14 @@ class Mainloop(abc.ABC):
         inside = [self.feature(work, slab) < self.outputs for slab in range(self.slabs)]
         return [wgmma.Extent(heights, jnp.where(flag, work.tile.rows, 0)) for flag in inside]
 
-    def accumulate(self, work: Work, stage: Scalar, issue: Issue[list[Acc]]) -> AccOf:
+    def accumulate(
+        self, work: Work, stage: Scalar, issue: Issue[list[Acc]], fence: bool = False
+    ) -> AccOf:
         """Consume the tile's K steps, with an accumulator for each slab."""
         start = wgmma.zeros if self.schedule.has_gaps else wgmma.blank
         dtype = wgmma.acc_dtype(self.row_dtype)
         accs = [start(self.config.height, dtype) for _ in range(self.slabs)]
-        accs = work.pipe.ring.consume(self.k_steps(work.tile), stage, issue, accs)
+        accs = work.pipe.ring.consume(self.k_steps(work.tile), stage, issue, accs, fence)
         return lambda rows: [acc[:, rows] for acc in accs]
 
 

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from moe_jax.backends.mosaic.primitives import ptx
 from moe_jax.backends.mosaic.primitives.launch import Allocation
 from moe_jax.backends.mosaic.primitives.ptx import Ref, Scalar, rem
 from moe_jax.backends.mosaic.sm90.primitives import wgmma
@@ -59,10 +60,18 @@ class Ring(NamedTuple):
 
         return lax.fori_loop(0, steps, one_step, stage)
 
-    def consume(self, steps: Scalar | int, stage: Scalar, issue: Issue[Tree], acc: Tree) -> Tree:
-        """The accumulators after the wgmmas of `steps` stages; or `acc` if there are none."""
+    def consume(
+        self, steps: Scalar | int, stage: Scalar, issue: Issue[Tree], acc: Tree, fence: bool = False
+    ) -> Tree:
+        """The accumulators after the wgmmas of `steps` stages; or `acc` if there are none.
 
-        def release(stage: Scalar) -> None:  # A test of the step would make LLVM peel the first.
+        If ordinary loads read what TMA brought, a `fence` must order them before TMA's next write.
+        """
+
+        def release(stage: Scalar) -> None:
+            if fence:
+                ptx.fence_proxies()
+            # A test of the step would make LLVM peel the first.
             plgpu.barrier_arrive(self.empty.at[stage], predicate=stage >= 0)
 
         def one_step(step: Scalar, state: tuple[Tree, Scalar, Scalar]) -> Any:

@@ -114,8 +114,7 @@ class PackedMainloop(Mainloop):
         extents = self.extents(work)
 
         def issue(accs: list[Acc], step: Scalar, stage: Scalar, release: Release) -> list[Acc]:
-            release()
-            self.await_gather()
+            release()  # Its fence serves the gathered rows too.
             for line, slab in itertools.product(range(self.k_lines), range(self.slabs)):
                 a = lax.optimization_barrier(self._dequantize(refs.format, work, stage, line, slab))
                 if line or slab:
@@ -125,7 +124,7 @@ class PackedMainloop(Mainloop):
             wgmma.wait()
             return accs
 
-        acc_of = self.accumulate(work, stage, issue)
+        acc_of = self.accumulate(work, stage, issue, fence=True)
         if self.weights.scheme != "mxfp4" or self.dtype != jnp.bfloat16:
             return acc_of
         rest = recipe("mxfp4", self.dtype).gain / _SCALE_GAIN
