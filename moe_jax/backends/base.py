@@ -43,6 +43,8 @@ class Problem:
         widths: the two sides of an expert's matrices: (H, I), or (K, N).
         scheme: how they are quantised, if they are.
         device: what the call is traced for.
+        w2_scheme: that of w2, if it is quantised in another way than w13.
+        activation_ordered: whether a matrix's groups lie scattered over its columns.
     """
 
     dtype: jnp.dtype
@@ -51,6 +53,12 @@ class Problem:
     widths: tuple[int, int]
     scheme: str | None = None
     device: Device = Device("cpu", is_gpu=False)  # noqa: RUF009 (it is frozen)
+    w2_scheme: str | None = None
+    activation_ordered: bool = False
+
+    @property
+    def schemes(self) -> list[str]:
+        return [scheme for scheme in (self.scheme, self.w2_scheme) if scheme is not None]
 
 
 class Matmul(Protocol):

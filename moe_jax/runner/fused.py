@@ -2,6 +2,7 @@
 
 import functools
 import math
+import warnings
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +11,7 @@ from jaxtyping import Array, Float
 
 from moe_jax.activation import Activation, as_activation
 from moe_jax.backends.base import Options
-from moe_jax.experts import Experts, cast_matrices, check_fit, in_parts
+from moe_jax.experts import Experts, cast_matrices, check_fit, in_parts, is_mixed
 from moe_jax.exporting import check_static_shape
 from moe_jax.plan import check_row_count
 from moe_jax.routing.record import Routing, as_routing, checked_ids
@@ -64,6 +65,10 @@ def fused_moe(
     check_fit(x, experts, gated=options.activation.gated)
     _check_routing(x, routing)
     check_tiles(tiles, fuse=fuse)
+    if is_mixed(experts):  # Each matrix then runs on the kernels for its own scheme.
+        if tiles is not None:
+            warnings.warn("tiles has no effect: w13 and w2 differ in scheme.", stacklevel=2)
+        fuse, tiles = False, None
     selected = select(backend, layer_problem(x, experts), x)
     tiles = usable_tiles(tiles, selected.backend, is_named=backend != "auto")
     return _run(x, routing, experts, options, selected, fuse, token_spec, tiles)

@@ -14,7 +14,7 @@ from moe_jax.backends.base import Backend, Problem
 from moe_jax.backends.reference import REFERENCE
 from moe_jax.backends.xla import XLA
 from moe_jax.device import Device, device_of
-from moe_jax.experts import Experts, check_experts
+from moe_jax.experts import Experts, check_experts, is_activation_ordered, is_mixed, scheme_of
 
 _BACKENDS: dict[str, Callable[[], Backend]] = {
     "mosaic": mosaic.load,
@@ -95,7 +95,16 @@ def check_device(name: str, device: Device) -> None:
 
 def layer_problem(x: Array, experts: Experts) -> Problem:
     count, hidden, inner = experts.w2.shape
-    return Problem(x.dtype, x.dtype, count, (hidden, inner), experts.scheme, device_of(x))
+    return Problem(
+        x.dtype,
+        x.dtype,
+        count,
+        (hidden, inner),
+        experts.scheme,
+        device_of(x),
+        w2_scheme=scheme_of(experts.w2) if is_mixed(experts) else None,
+        activation_ordered=is_activation_ordered(experts),
+    )
 
 
 def select(name: str, problem: Problem, x: Array) -> Selected:
@@ -138,8 +147,11 @@ def _wrong_gpu(name: str, device: Device) -> str | None:
 
 
 def _obstacle(backend: Backend, problem: Problem) -> str | None:
-    if problem.scheme is not None and problem.scheme not in backend.schemes:
-        return f"it takes no {problem.scheme} weights"
+    for scheme in problem.schemes:
+        if scheme not in backend.schemes:
+            return f"it takes no {scheme} weights"
+    if problem.activation_ordered and backend not in (XLA, REFERENCE):
+        return "it takes no groups in activation order"
     return backend.obstacle(problem)
 
 

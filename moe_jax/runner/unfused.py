@@ -9,8 +9,8 @@ from jaxtyping import Array, Float, Int
 from moe_jax.activation import Activation, activate
 from moe_jax.backends.base import Options, layer_precision
 from moe_jax.backends.xla import XLA
-from moe_jax.experts import Experts, Matrices
-from moe_jax.plan import group_bounds, make_plan, permute, take_rows, unpermute
+from moe_jax.experts import Experts, Matrices, scheme_of
+from moe_jax.plan import group_bounds, make_plan, permute, sum_dtype, take_rows, unpermute
 from moe_jax.quant.array import QuantizedArray
 from moe_jax.quant.schemes import is_per_tensor
 from moe_jax.routing.record import Routing
@@ -57,7 +57,7 @@ def unfused_mlp(
     def affine(
         rows: Array, matrices: Matrices, bias: Array | None, shrink: Array | None = None
     ) -> Array:
-        wide = jnp.float64 if rows.dtype == jnp.float64 else jnp.float32
+        wide = sum_dtype(rows.dtype)
         if shrink is None:
             out = matmul(rows, matrices).astype(wide)
         else:
@@ -77,7 +77,7 @@ def unfused_mlp(
     if input_weights is None:
         h = affine(rows, w13, experts.b13)
     else:
-        h = affine(rows, w13, experts.b13, _shrink(rows, input_weights, experts.scheme))
+        h = affine(rows, w13, experts.b13, _shrink(rows, input_weights, scheme_of(w13)))
         h *= input_weights[:, None].astype(h.dtype)
     a = activate(activation, jnp.split(h, parts, axis=1)).astype(rows.dtype)
     return affine(a, experts.w2, experts.b2).astype(rows.dtype)

@@ -40,8 +40,9 @@ def load() -> Backend:
 
 def _obstacle(problem: Problem) -> str | None:
     device = problem.device
-    if (problem.scheme or "").startswith("fp8") and (device.capability or 0) < 89:
-        return f"{problem.scheme} needs sm_89 or newer, and {device.kind} is sm_{device.capability}"
+    for scheme in problem.schemes:
+        if scheme.startswith("fp8") and (device.capability or 0) < 89:
+            return f"{scheme} needs sm_89 or newer, and {device.kind} is sm_{device.capability}"
     for dtype in (problem.dtype, problem.out_dtype):
         if dtype not in _DTYPES:
             return f"it needs bfloat16, float16 or float32, not {dtype}"
