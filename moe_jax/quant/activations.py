@@ -6,7 +6,7 @@ from jaxtyping import Array, Float
 
 from moe_jax.quant.array import QuantizedArray
 from moe_jax.quant.blocks import repeat_blocks
-from moe_jax.quant.codes import amax, finite_part, limit_of, to_operand
+from moe_jax.quant.codes import finite_amax, limit_of, to_operand
 from moe_jax.quant.gradients import straight_through
 from moe_jax.quant.rows import QuantizedRows, quantize_in_groups
 from moe_jax.quant.schemes import SCHEMES, is_per_tensor
@@ -23,7 +23,7 @@ def quantize_rows(x: Float[Array, "M K"], weights: QuantizedArray) -> QuantizedR
     if not is_per_tensor(weights.scheme):
         return quantize_in_groups(x, _group_size(weights), dtype)
     if weights.input_scale is None:
-        scale = amax(finite_part(x)) / limit_of(dtype)
+        scale = finite_amax(x) / limit_of(dtype)
     else:
         scale = weights.input_scale.max()
     return QuantizedRows(to_operand(x / scale, dtype), scale.reshape(1, 1))

@@ -36,6 +36,11 @@ def finite_part(values: Float32[Array, "..."]) -> Float32[Array, "..."]:
     return jnp.where(jnp.isfinite(values), values, 0)
 
 
+def finite_amax(values: Float32[Array, "..."]) -> Float32[Array, ""]:
+    """The `amax` of the finite values. With no NaN to keep, the float `max` fuses better."""
+    return jnp.abs(finite_part(values)).max(initial=SMALLEST_AMAX)
+
+
 def block_amax(
     matrix: Float32[Array, "N K"], block: tuple[int, int]
 ) -> Float32[Array, "down across"]:

@@ -65,7 +65,7 @@ def _to_nvfp4(
     """The matrix's own scale takes the largest of the groups' scales to e4m3's limit."""
     fp8 = jnp.float8_e4m3fn
     wanted = codes.block_amax(matrix, block) / codes.E2M1_LIMIT
-    matrix_scale = codes.amax(codes.finite_part(wanted)) / codes.limit_of(fp8)
+    matrix_scale = codes.finite_amax(wanted) / codes.limit_of(fp8)
     scales = _stored(wanted / matrix_scale, fp8)
     steps = _in_steps(matrix, scales.astype(jnp.float32) * matrix_scale, block)
     return codes.to_e2m1(steps), scales, matrix_scale
