@@ -10,7 +10,7 @@ from typing import Protocol
 import huggingface_hub
 from huggingface_hub import errors as hub_errors
 
-from moe_jax.checkpoints.headers import Header, read_header
+from moe_jax.checkpoints.headers import Header, is_well_formed, read_header
 from moe_jax.files import user_path
 
 CONFIG = "config.json"
@@ -49,14 +49,25 @@ class HubModel:
             return Path(huggingface_hub.hf_hub_download(self.repo_id, name, revision=self.revision))
 
     def header(self, name: str) -> Header:
-        cached = huggingface_hub.try_to_load_from_cache(self.repo_id, name, revision=self.revision)
-        if isinstance(cached, str):
+        if isinstance(cached := self._cached(name), str):
             return read_header(Path(cached))
-        with self._fetching(name):
-            found = huggingface_hub.parse_safetensors_file_metadata(
-                self.repo_id, name, revision=self.revision
-            )
-        return {tensor: vars(info) for tensor, info in found.tensors.items()}
+        bad = ValueError(f"{name} of {self.repo_id} is cut off or is not a safetensors file.")
+        try:
+            with self._fetching(name):
+                found = huggingface_hub.parse_safetensors_file_metadata(
+                    self.repo_id, name, revision=self.revision
+                )
+        # It takes the header's form on trust.
+        except (hub_errors.SafetensorsParsingError, TypeError, AttributeError, RecursionError) as e:
+            raise bad from e
+        header = {tensor: vars(info) for tensor, info in found.tensors.items()}
+        if not is_well_formed(header):
+            raise bad
+        return header
+
+    def _cached(self, name: str) -> object:
+        """The file's path, a mark that the Hub has no such file, or None if it is not known."""
+        return huggingface_hub.try_to_load_from_cache(self.repo_id, name, revision=self.revision)
 
     @contextlib.contextmanager
     def _fetching(self, name: str) -> Iterator[None]:
@@ -65,6 +76,8 @@ class HubModel:
         try:
             yield
         except hub_errors.LocalEntryNotFoundError as error:
+            if self._cached(name) is not None:
+                raise FileNotFoundError(f"The Hub has no {what}.") from error
             raise _unreachable(what, error.__cause__ or error) from error
         except hub_errors.EntryNotFoundError as error:
             raise FileNotFoundError(f"The Hub has no {what}.") from error
@@ -77,8 +90,6 @@ class HubModel:
             raise FileNotFoundError(str(error)) from error
         except (hub_errors.HTTPError, hub_errors.OfflineModeIsEnabled) as error:
             raise _unreachable(what, error) from error
-        except hub_errors.SafetensorsParsingError as error:
-            raise ValueError(str(error)) from error
 
 
 def _unreachable(what: str, cause: BaseException) -> ConnectionError:

@@ -1,6 +1,8 @@
 """One entry of `MoE`'s state, from a checkpoint's float tensors."""
 
 import dataclasses
+import functools
+from collections.abc import Iterable
 
 import jax.numpy as jnp
 import numpy as np
@@ -52,10 +54,11 @@ class Entry:
         return (*self.shape[:axis], 2 * rows // len(self.patterns), *after)
 
 
-def check_floats(tensors: Tensors, entry: Entry) -> None:
-    """Raise what `read_floats` would, from the headers alone."""
+def check_floats(tensors: Tensors, entry: Entry) -> np.dtype:
+    """From the headers alone, raise what `read_floats` would, or give its result's dtype."""
     for name in entry.names:
         tensors.check(name, _stored_shape(tensors, entry, name), FLOATS)
+    return _common(map(tensors.numpy_dtype, entry.names))
 
 
 def read_floats(tensors: Tensors, entry: Entry, experts: range | None) -> np.ndarray:
@@ -63,7 +66,7 @@ def read_floats(tensors: Tensors, entry: Entry, experts: range | None) -> np.nda
     parts = [_read(tensors, entry, pattern, experts) for pattern in entry.patterns]
     axis = int(entry.is_routed)
     if len(parts) == 2:
-        return np.stack(parts, axis)
+        return _stack(parts, axis)
     (joined,) = parts
     if not entry.halved:
         return joined
@@ -94,9 +97,20 @@ def _read(tensors: Tensors, entry: Entry, pattern: str, experts: range | None) -
     if experts is None:
         return view(pattern).copy()
     if is_per_expert(pattern):
-        return np.stack([view(pattern.format(e=e)) for e in experts])
+        return _stack([view(pattern.format(e=e)) for e in experts], 0)
     stack = view(pattern).reshape(_stack_shape(entry))[experts.start : experts.stop].copy()
     return stack.swapaxes(1, 2) if entry.transposed else stack
+
+
+def _stack(arrays: list[np.ndarray], axis: int) -> np.ndarray:
+    dtype = _common(array.dtype for array in arrays)
+    return np.stack([array.astype(dtype, copy=False) for array in arrays], axis)
+
+
+def _common(dtypes: Iterable[np.dtype]) -> np.dtype:
+    """NumPy knows of no dtype that holds both bfloat16 and float16."""
+    first, *others = set(dtypes)
+    return functools.reduce(np.promote_types, [first, *others], np.dtype("f4")) if others else first
 
 
 def _stored_shape(tensors: Tensors, entry: Entry, name: str) -> Shape:

@@ -30,6 +30,16 @@ def read_header(path: Path) -> Header:
     return {name: header[name] for name in names}
 
 
+def is_well_formed(header: Header) -> bool:
+    """For a header that the safetensors library has not seen."""
+    return all(
+        isinstance(info["dtype"], str)
+        and isinstance(info["shape"], list)
+        and all(type(length) is int for length in info["shape"])
+        for info in header.values()
+    )
+
+
 def map_data(path: Path) -> np.ndarray:
     """The bytes that "data_offsets" count."""
     octets = np.asarray(np.memmap(path, np.uint8, mode="r"))

@@ -1,7 +1,9 @@
 """Tensors by name, from one safetensors file or from shards that are opened only when needed."""
 
+import contextlib
 import reprlib
 from collections.abc import Collection, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import ml_dtypes
@@ -14,6 +16,7 @@ from moe_jax.files import read_json_object
 
 _SINGLE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
+_REQUESTS_AT_ONCE = 8
 FLOATS = ("BF16", "F16", "F32", "F64")
 INTEGERS = ("I8", "I16", "I32", "I64", "U8", "U16", "U32", "U64")
 _NUMPY_DTYPES: dict[str, Any] = {
@@ -52,6 +55,16 @@ class Tensors:
     def names(self) -> Collection[str]:
         return self._shard_of.keys()
 
+    def fetch_headers(self) -> None:
+        """Of all shards, several at a time. A bad or missing one raises when it is needed."""
+
+        def fetch(shard: str) -> None:
+            with contextlib.suppress(ValueError, FileNotFoundError):
+                self._header_of(shard)
+
+        with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
+            list(pool.map(fetch, set(self._shard_of.values())))
+
     def unread(self, names: Iterable[str]) -> list[str]:
         return [name for name in names if name not in self._seen]
 
@@ -62,9 +75,9 @@ class Tensors:
         """As safetensors spells it."""
         return self._info(name)["dtype"]
 
-    def nbytes(self, name: str) -> int:
-        start, end = self._info(name)["data_offsets"]
-        return end - start
+    def numpy_dtype(self, name: str) -> np.dtype:
+        """Of a tensor that has passed `check`."""
+        return np.dtype(_NUMPY_DTYPES[self.dtype(name)])
 
     def check(self, name: str, shape: tuple[int, ...], dtypes: tuple[str, ...]) -> None:
         """Raise unless it has this shape and one of these dtypes. Writers differ on axes of 1."""
@@ -90,7 +103,7 @@ class Tensors:
         shard, (start, end) = self._shard_of[name], self._info(name)["data_offsets"]
         if shard not in self._data:
             self._data[shard] = map_data(self._files.path(shard))
-        return self._data[shard][start:end].view(_NUMPY_DTYPES[self.dtype(name)]).reshape(shape)
+        return self._data[shard][start:end].view(self.numpy_dtype(name)).reshape(shape)
 
     def _info(self, name: str) -> dict[str, Any]:
         header = self._header_of(self._shard_of[name])

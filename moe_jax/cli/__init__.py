@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from moe_jax.bench.output import end_on_ctrl_c
 from moe_jax.bench.results import OUT_OF_MEMORY, describe
-from moe_jax.cli import bench, run, tune
+from moe_jax.cli import bench, inspect, run, tune
 from moe_jax.cli.progress import plain_console
 from moe_jax.device import device_of
 from moe_jax.files import is_stdout
@@ -18,6 +18,7 @@ from moe_jax.runner.registry import check_device
 
 _COMMANDS = {
     "run": (run, "Run one layer; show its backend, error, expert load and time."),
+    "inspect": (inspect, "Say what a checkpoint's MoE layers are, from its config and headers."),
     "bench": (bench, "Time fused_moe beside lax.ragged_dot and the hardware's floor."),
     "tune": (tune, "Search for a layer's fastest tiles, and save them for it to load."),
 }
@@ -36,7 +37,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         module.add_options(command)
     args = parser.parse_args(argv)
     try:
-        check_device(args.backend, device_of(jnp.zeros(())))
+        if "backend" in args:
+            check_device(args.backend, device_of(jnp.zeros(())))
         # JSON on the standard output has it to itself, so that it can be piped.
         return args.main(args, plain_console(stderr=args.out is not None and is_stdout(args.out)))
     except (ValueError, TypeError, OSError) as error:

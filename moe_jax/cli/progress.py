@@ -1,18 +1,29 @@
-"""Compile, check and time pieces of work behind a progress bar."""
+"""The terminal: plain text, and work that is compiled, checked and timed behind a progress bar."""
 
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
+from rich.text import Text
 
 from moe_jax.bench.results import Measurement
 from moe_jax.bench.trial import Key, Trial, Work, compile_all, measure
+
+_MARGIN = 9
 
 
 def plain_console(*, stderr: bool) -> Console:
     """Prints text as it is: shapes and paths may look like markup, or like an :emoji:'s name."""
     return Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+
+
+def print_rows(console: Console, rows: Mapping[str, str]) -> None:
+    for name, value in rows.items():  # A table would break a long path across lines.
+        line = Text.assemble(
+            (f"{name:{_MARGIN}}", "bold"), value.replace("\n", "\n" + " " * _MARGIN)
+        )
+        console.print(line, soft_wrap=True)
 
 
 def measure_all(

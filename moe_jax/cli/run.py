@@ -8,7 +8,6 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float, Int
 from rich.console import Console
-from rich.text import Text
 
 from moe_jax import MoE, Routing, choose_backend
 from moe_jax.bench.cases import DTYPES, TOLERANCE, Shape, check_size
@@ -16,12 +15,12 @@ from moe_jax.bench.layer import normal
 from moe_jax.bench.options import add_layer_options, full_scheme_name, token_count
 from moe_jax.bench.timing import microseconds
 from moe_jax.bench.trial import relative_error
+from moe_jax.cli.progress import print_rows
 from moe_jax.nn import MoEAux, QuantizedWeights
 from moe_jax.quant.schemes import SCHEMES
 
 _SMALL_LAYER = (256, 128, 8, 2)  # H, I, E, k
 _LISTED_EXPERTS = 64
-_MARGIN = 9
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
@@ -67,11 +66,7 @@ def main(args: argparse.Namespace, console: Console) -> int:
         "load": _load(np.asarray(aux.counts)),
         "time": f"{microseconds(lambda: call(state, x)):.1f} µs a call, router included",
     }
-    for name, value in rows.items():  # A table would break a long path across lines.
-        line = Text.assemble(
-            (f"{name:{_MARGIN}}", "bold"), value.replace("\n", "\n" + " " * _MARGIN)
-        )
-        console.print(line, soft_wrap=True)
+    print_rows(console, rows)
     return int(error > tolerance)
 
 
