@@ -1,64 +1,36 @@
 """The table of model families: how each one's config.json describes its MoE layers."""
 
-import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
 from moe_jax.activation import Activation
 from moe_jax.checkpoints import schedules
 from moe_jax.checkpoints.config import Config
+from moe_jax.checkpoints.family import Family
 from moe_jax.checkpoints.limits import MAX_EXPERTS
-from moe_jax.checkpoints.schedules import Schedule, after_dense, all_but, every_layer
+from moe_jax.checkpoints.schedules import after_dense, all_but
 from moe_jax.checkpoints.settings import (
-    Reader,
+    MOE_SIZE,
     bound,
     choice,
     clamped_silu,
     gpt_oss_activation,
+    groups,
+    if_grouped,
     named_activation,
     optional_size,
     positive,
-    product,
+    renormalize,
+    scale,
+    score,
     setting,
+    shared_experts,
     size,
     softcapped_silu,
     within,
 )
 
-
-@dataclasses.dataclass(frozen=True)
-class Family:
-    """One `model_type`.
-
-    Attributes:
-        arguments: `MoE`'s, where they are not its defaults. Each is a value or a `Reader`.
-        layers: what kind each layer is.
-        by_layer: keys of config.json that may hold a list, with a value for each layer.
-        drafts: whether draft layers may be stored though config.json does not count any.
-        spellings: names of its own for entries of the state, as in `names.py`.
-        unused: tensors in the block that no text token meets.
-        dense_mlp: whether "mlp" is a dense MLP beside the experts, and not their block.
-        transposed: the entries whose stacks its makers store as [E, inputs, outputs].
-        interleaved: gate and up rows alternate in a tensor that has this in its name.
-    """
-
-    arguments: Mapping[str, Any] = dataclasses.field(default_factory=dict)
-    layers: Schedule = every_layer
-    by_layer: tuple[str, ...] = ()
-    drafts: bool = False
-    spellings: Mapping[str, str] = dataclasses.field(default_factory=dict)
-    unused: tuple[str, ...] = ()
-    dense_mlp: bool = False
-    transposed: tuple[str, ...] = ()
-    interleaved: str | None = None
-
-    def but(self, **changes: Any) -> "Family":
-        """A relative of this family. What is not one of its fields is one of its `arguments`."""
-        fields = {name: changes.pop(name) for name in vars(self) if name in changes}
-        return dataclasses.replace(self, arguments={**self.arguments, **changes}, **fields)
-
-
-_SIZE, _MOE_SIZE = size("intermediate_size"), size("moe_intermediate_size")
+_SIZE = size("intermediate_size")
 _SHARED_SIZE = size("shared_expert_intermediate_size", least=0)
 _MLP_BIAS = setting("mlp_bias", default=False)
 _CLAMPED_FIRST = clamped_silu(positive("swiglu_limit", 10.0), "before")
@@ -67,39 +39,9 @@ _LIMITS = ("swiglu_limits", "expert_swiglu_limit_list")
 _SHARED_LIMITS = ("swiglu_limits_shared", "share_expert_swiglu_limit_list")
 
 
-def _renormalize(default: bool) -> Reader[bool]:
-    return setting("norm_topk_prob", "moe_renormalize", default=default)
-
-
-def _scale(default: float, *keys: str) -> Reader[float]:
-    return setting(*keys or ["routed_scaling_factor"], default=default)
-
-
-def _shared(default: int, each: Reader[int] = _MOE_SIZE) -> Reader[int]:
-    """Several shared experts are one as wide as all of them."""
-    keys = ("n_shared_experts", "num_shared_experts", "moe_num_shared_experts")
-    return product(each, optional_size(*keys, default=default))
-
-
-def _groups(count: int = 1, top: int = 1, null: int | None = None) -> dict[str, Reader[int]]:
-    return {
-        "num_groups": size("n_group", "num_expert_group", default=count, null=null),
-        "top_groups": size("topk_group", default=top, null=null),
-    }
-
-
-def _if_grouped(reader: Reader[int]) -> Reader[int]:
-    is_grouped = choice("topk_method", "greedy", {"greedy": False, "group_limited_greedy": True})
-    return lambda config: reader(config) if is_grouped(config) else 1
-
-
-def _score(key: str, default: str, *others: str) -> Reader[str]:
-    return choice(key, default, {score: score for score in (default, *others)})
-
-
 def _cohere_share(config: Config) -> float:
     share = choice("shared_expert_combination_strategy", "average", {"average": 0.5, "sum": 1.0})
-    return share(config) if _shared(0, _SIZE)(config) else 1.0
+    return share(config) if shared_experts(0, _SIZE)(config) else 1.0
 
 
 def _kimi_activation(config: Config) -> Activation:
@@ -124,44 +66,44 @@ _PLAIN = Family().but(
     ),
     activation=named_activation(),
 )
-_OLMO = _PLAIN.but(renormalize=_renormalize(False))
-_FINE = _PLAIN.but(intermediate_size=_MOE_SIZE)
+_OLMO = _PLAIN.but(renormalize=renormalize(False))
+_FINE = _PLAIN.but(intermediate_size=MOE_SIZE)
 _QWEN = _FINE.but(shared_size=_SHARED_SIZE, use_shared_gate=True, drafts=True)
 _GRANITE = _PLAIN.but(shared_size=optional_size("shared_intermediate_size"))
 _BIASED = _FINE.but(score="sigmoid", use_selection_bias=True)
 _DEEPSEEK_V2 = _FINE.but(
-    **{name: _if_grouped(reader) for name, reader in _groups().items()},
+    **{name: if_grouped(reader) for name, reader in groups().items()},
     renormalize=False,
-    scale=_scale(1.0),
-    shared_size=_shared(2),
+    scale=scale(1.0),
+    shared_size=shared_experts(2),
     use_shared_bias=_MLP_BIAS,
     layers=after_dense(0),
 )
 _GROUPED = _BIASED.but(
-    **_groups(),
-    renormalize=_renormalize(True),
-    scale=_scale(1.0),
-    shared_size=_shared(1),
+    **groups(),
+    renormalize=renormalize(True),
+    scale=scale(1.0),
+    shared_size=shared_experts(1),
     layers=after_dense(1),
     drafts=True,
 )
-_DEEPSEEK_V3 = _GROUPED.but(**_groups(8, 4), scale=_scale(2.5), layers=after_dense(3))
+_DEEPSEEK_V3 = _GROUPED.but(**groups(8, 4), scale=scale(2.5), layers=after_dense(3))
 _DEEPSEEK_V4 = _BIASED.but(
-    score=_score("scoring_func", "sqrtsoftplus", "sigmoid", "softmax"),
-    scale=_scale(1.5),
+    score=score("scoring_func", "sqrtsoftplus", "sigmoid", "softmax"),
+    scale=scale(1.5),
     activation=_CLAMPED_FIRST,
-    shared_size=_MOE_SIZE,
+    shared_size=MOE_SIZE,
     use_shared_bias=_MLP_BIAS,
     layers=schedules.deepseek_v4,
     unused=("gate.bias_vl",),  # It chooses for image tokens.
 )
-_GLM5 = _GROUPED.but(scale=_scale(2.5), layers=after_dense(3))
+_GLM5 = _GROUPED.but(scale=scale(2.5), layers=after_dense(3))
 _HY_V4 = _GROUPED.but(
-    scale=_scale(2.827), activation=_CLAMPED_FIRST, shared_activation=named_activation()
+    scale=scale(2.827), activation=_CLAMPED_FIRST, shared_activation=named_activation()
 )
 _MINIMAX_M3 = _BIASED.but(
     intermediate_size=_SIZE,
-    scale=_scale(2.0),
+    scale=scale(2.0),
     activation=gpt_oss_activation,
     shared_size=optional_size("shared_intermediate_size", default=3072),
 )
@@ -173,7 +115,7 @@ _CLAMPED_BY_LAYER: dict[str, Any] = {
 }
 _STEP = _BIASED.but(
     **_CLAMPED_BY_LAYER,
-    scale=_scale(1.0, "moe_router_scaling_factor"),
+    scale=scale(1.0, "moe_router_scaling_factor"),
     shared_size=optional_size("share_expert_dim", "share_expert_dims", default=1280),
     use_shared_bias=_MLP_BIAS,
     layers=schedules.step,
@@ -189,8 +131,8 @@ _GEMMA = _FINE.but(
     dense_mlp=True,
 )
 _INKLING = _BIASED.but(
-    score=_score("scoring_func", "sigmoid", "sqrtsoftplus"),
-    scale=_scale(8.0, "route_scale", "routed_scaling_factor"),
+    score=score("scoring_func", "sigmoid", "sqrtsoftplus"),
+    scale=scale(8.0, "route_scale", "routed_scaling_factor"),
     activation=softcapped_silu("mlp_gate_softcap", "mlp_up_softcap"),
     spellings={"w13": "experts.w13_weight", "w2": "experts.w2_weight"},
     interleaved="w13_weight",
@@ -198,27 +140,27 @@ _INKLING = _BIASED.but(
 
 FAMILIES: Mapping[str, Family] = {
     "afmoe": _BIASED.but(
-        scale=_scale(1.0, "route_scale"),
-        shared_size=_shared(2),
+        scale=scale(1.0, "route_scale"),
+        shared_size=shared_experts(2),
         layers=after_dense(1, "num_dense_layers"),
     ),
     "aria": _PLAIN.but(
         activation=Activation(),
         shared_activation=named_activation(),
-        shared_size=_shared(2, _SIZE),
+        shared_size=shared_experts(2, _SIZE),
         use_shared_bias=_MLP_BIAS,
         spellings={"w13": "experts.fc1.weight", "w2": "experts.fc2.weight"},
         transposed=_STACKS,
     ),
-    "axk2": _GROUPED.but(**_groups(null=1), scale=_scale(2.5)),
+    "axk2": _GROUPED.but(**groups(null=1), scale=scale(2.5)),
     "bailing_hybrid": _DEEPSEEK_V3.but(**_CLAMPED_BY_LAYER, layers=after_dense(2)),
     "beam": _DEEPSEEK_V3.but(shared_size=0),
     "cohere2_moe": _PLAIN.but(
-        score=_score("expert_selection_fn", "softmax", "sigmoid"),
+        score=score("expert_selection_fn", "softmax", "sigmoid"),
         renormalize=lambda config: (
-            config.values.get("expert_selection_fn") != "sigmoid" or _renormalize(True)(config)
+            config.values.get("expert_selection_fn") != "sigmoid" or renormalize(True)(config)
         ),
-        shared_size=_shared(0, _SIZE),
+        shared_size=shared_experts(0, _SIZE),
         scale=_cohere_share,
         shared_scale=_cohere_share,
         layers=after_dense(0),
@@ -243,10 +185,10 @@ FAMILIES: Mapping[str, Family] = {
     "deepseek_v4": _DEEPSEEK_V4,
     "diffusion_gemma": _GEMMA,
     "dots1": _GROUPED.but(
-        renormalize=_renormalize(False), shared_size=_shared(0), layers=after_dense(0)
+        renormalize=renormalize(False), shared_size=shared_experts(0), layers=after_dense(0)
     ),
     "dots3_note": _GROUPED.but(
-        shared_size=_shared(
+        shared_size=shared_experts(
             1,
             size(
                 "shared_experts_intermediate_size",
@@ -257,21 +199,21 @@ FAMILIES: Mapping[str, Family] = {
     ),
     "ernie4_5_moe": _FINE.but(
         use_selection_bias=True,
-        shared_size=_shared(2),
+        shared_size=shared_experts(2),
         use_shared_bias=setting("use_bias", default=False),
         layers=schedules.ernie,
     ),
-    "exaone_moe": _GROUPED.but(scale=_scale(2.5)),
+    "exaone_moe": _GROUPED.but(scale=scale(2.5)),
     "flex_olmo": _OLMO,
     "flint": _FINE.but(
         score="sigmoid",
-        renormalize=_renormalize(True),
+        renormalize=renormalize(True),
         shared_size=_SHARED_SIZE,
         layers=all_but(0, 1),
     ),
     "gemma4": _GEMMA.but(layers=schedules.gemma),
     "glm4_moe": _GROUPED,
-    "glm4_moe_lite": _GROUPED.but(scale=_scale(1.8)),
+    "glm4_moe_lite": _GROUPED.but(scale=scale(1.8)),
     "glm4v_moe": _GROUPED,
     "glm5_next": _GLM5.but(activation=_CLAMPED_FIRST),
     "glm_moe_dsa": _GLM5,
@@ -285,8 +227,8 @@ FAMILIES: Mapping[str, Family] = {
     "granitemoeshared": _GRANITE,
     "hunyuan_v1_moe": _PLAIN.but(shared_size=_SIZE, by_layer=("num_experts", "moe_topk")),
     "hy_v3": _BIASED.but(
-        scale=_scale(2.826, "router_scaling_factor"),
-        shared_size=_shared(1),
+        scale=scale(2.826, "router_scaling_factor"),
+        shared_size=shared_experts(1),
         use_shared_bias=_MLP_BIAS,
         layers=after_dense(1),
     ),
@@ -297,24 +239,24 @@ FAMILIES: Mapping[str, Family] = {
     "jamba": _PLAIN.but(renormalize=False, layers=schedules.jamba),
     "kimi_k2": _DEEPSEEK_V3,
     "kimi_linear": _GROUPED.but(
-        scale=_scale(2.446),
+        scale=scale(2.446),
         activation=_kimi_activation,
         latent_size=optional_size("routed_expert_hidden_size"),
         use_latent_norm=setting("latent_moe_use_norm", default=False),
         norm_eps=positive("rms_norm_eps", 1e-5),
     ),
     "laguna": _BIASED.but(
-        scale=_scale(1.0, "moe_routed_scaling_factor"),
+        scale=scale(1.0, "moe_routed_scaling_factor"),
         logit_cap=bound("moe_router_logit_softcapping"),
         weight_on_input=choice("moe_apply_router_weight_on_input", False, {False: False}),
         shared_size=_SHARED_SIZE,
         layers=after_dense(1),
     ),
-    "lara_mini": _FINE.but(renormalize=_renormalize(True), shared_size=_SHARED_SIZE),
+    "lara_mini": _FINE.but(renormalize=renormalize(True), shared_size=_SHARED_SIZE),
     "lfm2_moe": _BIASED.but(
         use_selection_bias=setting("use_expert_bias", default=True),
-        renormalize=_renormalize(True),
-        scale=_scale(1.0),
+        renormalize=renormalize(True),
+        scale=scale(1.0),
         activation=Activation(),
         layers=after_dense(2, "num_dense_layers"),
     ),
@@ -331,14 +273,14 @@ FAMILIES: Mapping[str, Family] = {
         identity_experts=size("zero_expert_num", default=256, null=0, least=0, most=MAX_EXPERTS),
         use_selection_bias=True,
         renormalize=False,
-        scale=_scale(6.0),
+        scale=scale(6.0),
         layers=schedules.longcat,
     ),
-    "mellum": _FINE.but(renormalize=_renormalize(True)),
+    "mellum": _FINE.but(renormalize=renormalize(True)),
     "mimo_v2_flash": _GROUPED.but(
         scale=setting("routed_scaling_factor", default=1.0, null=1.0), shared_size=0
     ),
-    "minicpm5_moe": _GROUPED.but(scale=_scale(3.66)),
+    "minicpm5_moe": _GROUPED.but(scale=scale(3.66)),
     "minimax": _PLAIN,
     "minimax_m2": _BIASED.but(intermediate_size=_SIZE),
     "minimax_m3": _MINIMAX_M3,
@@ -357,17 +299,17 @@ FAMILIES: Mapping[str, Family] = {
     "openai_privacy_filter": _GPT_OSS,
     "phimoe": _PLAIN.but(
         top_k=choice("num_experts_per_tok", 2, {2: 2}),
-        sparsemixer=setting("router_jitter_noise", default=0.01),
+        sparsemixer=positive("router_jitter_noise", 0.01, or_zero=True),
         renormalize=False,
     ),
-    "qwen2_moe": _QWEN.but(renormalize=_renormalize(False), layers=all_but()),
+    "qwen2_moe": _QWEN.but(renormalize=renormalize(False), layers=all_but()),
     "qwen3_5_moe": _QWEN,
-    "qwen3_moe": _FINE.but(renormalize=_renormalize(False), layers=all_but()),
-    "qwen3_next": _QWEN.but(renormalize=_renormalize(True), layers=all_but()),
-    "qwen3_omni_moe": _FINE.but(renormalize=_renormalize(True), layers=all_but()),
+    "qwen3_moe": _FINE.but(renormalize=renormalize(False), layers=all_but()),
+    "qwen3_next": _QWEN.but(renormalize=renormalize(True), layers=all_but()),
+    "qwen3_omni_moe": _FINE.but(renormalize=renormalize(True), layers=all_but()),
     "qwen3_vl_moe": _FINE.but(layers=all_but(), transposed=_STACKS),
-    "qwen4_exp": _QWEN.but(renormalize=_renormalize(True)),
-    "qwen4_moe": _QWEN.but(renormalize=_renormalize(True)),
+    "qwen4_exp": _QWEN.but(renormalize=renormalize(True)),
+    "qwen4_moe": _QWEN.but(renormalize=renormalize(True)),
     "solar_open": _GROUPED.but(layers=after_dense(0)),
     "step3p5": _STEP,
     "step3p7": _STEP,

@@ -6,7 +6,7 @@ import functools
 import re
 from collections.abc import Collection, Iterable, Mapping
 
-from moe_jax.checkpoints.families import Family
+from moe_jax.checkpoints.family import Family
 from moe_jax.checkpoints.spec import LayerSpec
 
 # A spelling is a name within the block, or two: the gate half and the up half. "{e}" in a name

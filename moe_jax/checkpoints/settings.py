@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, Literal, TypeAlias, TypeVar
 
 from moe_jax.activation import Activation
 from moe_jax.checkpoints.config import Config
@@ -20,6 +20,7 @@ ACTIVATION_NAMES = {
     "gelu_pytorch_tanh": "gelu_tanh",
     "relu2": "relu2",
 }
+_SILU = {word: name for word, name in ACTIVATION_NAMES.items() if name == "silu"}
 
 
 def size(
@@ -82,10 +83,10 @@ def bound(*keys: str, default: float = 0.0) -> Reader[float | None]:
     return read
 
 
-def positive(key: str, default: float) -> Reader[float]:
+def positive(key: str, default: float, *, or_zero: bool = False) -> Reader[float]:
     def read(config: Config) -> float:
-        if (value := setting(key, default=default)(config)) <= 0:
-            config.refuse(key, "it must be positive")
+        if (value := setting(key, default=default)(config)) < 0 or not (value or or_zero):
+            config.refuse(key, "it must be positive" + " or 0" * or_zero)
         return value
 
     return read
@@ -100,6 +101,39 @@ def within(key: str, reader: Reader[T]) -> Reader[T]:
     return lambda config: reader(config.with_defaults({key: {}}).section(key))
 
 
+MOE_SIZE = size("moe_intermediate_size")
+
+
+def renormalize(default: bool) -> Reader[bool]:
+    return setting("norm_topk_prob", "moe_renormalize", default=default)
+
+
+def scale(default: float, *keys: str) -> Reader[float]:
+    return setting(*keys or ["routed_scaling_factor"], default=default)
+
+
+def shared_experts(default: int, each: Reader[int] = MOE_SIZE) -> Reader[int]:
+    """Several shared experts are one as wide as all of them."""
+    keys = ("n_shared_experts", "num_shared_experts", "moe_num_shared_experts")
+    return product(each, optional_size(*keys, default=default))
+
+
+def groups(count: int = 1, top: int = 1, null: int | None = None) -> dict[str, Reader[int]]:
+    return {
+        "num_groups": size("n_group", "num_expert_group", default=count, null=null),
+        "top_groups": size("topk_group", default=top, null=null),
+    }
+
+
+def if_grouped(reader: Reader[int]) -> Reader[int]:
+    is_grouped = choice("topk_method", "greedy", {"greedy": False, "group_limited_greedy": True})
+    return lambda config: reader(config) if is_grouped(config) else 1
+
+
+def score(key: str, default: str, *others: str) -> Reader[str]:
+    return choice(key, default, {name: name for name in (default, *others)})
+
+
 def named_activation(
     key: str = "hidden_act", default: str = "silu", *, gated: bool = True
 ) -> Reader[Activation]:
@@ -107,7 +141,9 @@ def named_activation(
     return lambda config: Activation(name(config), gated=gated)
 
 
-def clamped_silu(limit: Reader[float | None], clamp: Any) -> Reader[Activation]:
+def clamped_silu(
+    limit: Reader[float | None], clamp: Literal["after", "before"]
+) -> Reader[Activation]:
     def read(config: Config) -> Activation:
         if (value := limit(config)) is None:
             return named_activation()(config)
@@ -131,6 +167,3 @@ def _completed(config: Config, keys: tuple[str, ...], default: Any, null: Any) -
     given = {key: config.values[key] for key in keys if key in config}
     nulls = {key: null for key in keys if key in config.nulls}
     return Config.of(config.path, given or nulls or ({} if default is None else {keys[0]: default}))
-
-
-_SILU = {"silu": "silu", "swish": "silu"}

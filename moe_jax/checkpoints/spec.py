@@ -5,7 +5,7 @@ import warnings
 
 from moe_jax.activation import Activation
 from moe_jax.checkpoints.config import Config
-from moe_jax.checkpoints.families import Family
+from moe_jax.checkpoints.family import Family
 from moe_jax.checkpoints.settings import ACTIVATION_NAMES
 from moe_jax.routing.scores import Score
 from moe_jax.routing.selection import GroupScore, Selection
@@ -109,11 +109,10 @@ def _at_layer(config: Config, keys: tuple[str, ...], layer: int) -> Config:
 
 def _warn_of_what_is_ignored(config: Config, spec: LayerSpec) -> None:
     """Keys that mean something in one family turn up in the configs of others."""
-    used = {
-        "scoring_func": spec.score,
-        "moe_router_activation_func": spec.score,
-        "norm_topk_prob": spec.renormalize,
-        "route_norm": spec.renormalize,
+    used: dict[str, object] = {
+        **dict.fromkeys(("scoring_func", "score_func", "score_function"), spec.score),
+        **dict.fromkeys(("moe_router_activation", "moe_router_activation_func"), spec.score),
+        **dict.fromkeys(("norm_topk_prob", "route_norm", "norm_expert_weight"), spec.renormalize),
         "routed_scaling_factor": spec.scale,
         "swiglu_alpha": spec.activation.alpha,
         "swiglu_limit": spec.activation.limit,

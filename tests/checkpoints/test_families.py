@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from flax import nnx
 
-from moe_jax.checkpoints.families import FAMILIES
+from moe_jax.checkpoints.families import FAMILIES, REFUSED
 from moe_jax.nn import MoE, RouterState
 from tests.checkpoints.folders import (
     FIXTURES,
@@ -26,6 +26,11 @@ OTHER_NAMES = {
 
 def test_every_family_has_a_fixture():
     assert set(FAMILIES) <= {*NAMES, *OTHER_NAMES}
+
+
+def test_the_manual_names_every_family():
+    manual = (FIXTURES.parents[2] / "docs" / "checkpoints.md").read_text(encoding="utf-8")
+    assert not [name for name in (*FAMILIES, *REFUSED) if f"`{name}`" not in manual]
 
 
 @pytest.mark.parametrize(("model_type", "name"), OTHER_NAMES.items())

@@ -77,6 +77,16 @@ def test_a_bias_that_no_text_token_meets_is_left_out(name, extras, tmp_path):
     assert_same_layer(checkpoint.load(tmp_path), name)
 
 
+def test_experts_in_bfloat16_beside_experts_in_float16(tmp_path):
+    checkpoint, name = (
+        Checkpoint.named("mixtral"),
+        "model.layers.1.block_sparse_moe.experts.{}.w2.weight",
+    )
+    checkpoint.tensors[name.format(5)] = np.full((16, 6), 1 + 2**-10, np.float16)
+    stored = [checkpoint.tensors[name.format(e)].astype(np.float32) for e in range(12)]
+    np.testing.assert_array_equal(checkpoint.load(tmp_path).experts.w2, stored)
+
+
 def test_gemmas_dense_mlp_is_no_part_of_the_block(tmp_path):
     checkpoint = Checkpoint.named("gemma4")
     checkpoint.tensors["model.language_model.layers.3.mlp.gate_proj.weight"] = np.ones((6, 8))

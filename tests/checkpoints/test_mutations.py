@@ -4,12 +4,14 @@ import json
 import random
 import re
 
+import jax
 import pytest
 
 from moe_jax.checkpoints.layer import read_layer
-from tests.checkpoints.folders import FIXTURES, INDEX, Checkpoint
+from tests.checkpoints.folders import FIXTURES, INDEX, QUANTIZED, Checkpoint
 
-NAMES = sorted(folder.name for folder in FIXTURES.iterdir())
+FORMATS = ("awq", "ct_nvfp4", "ct_w4a16_asym", "fp8_block", "gpt_oss", "gptq_asym")
+FOLDERS = [*sorted(FIXTURES.iterdir()), *(QUANTIZED / name for name in FORMATS)]
 JUNK = ["x", ["x"], [[1]], {"x": 1}, float("nan"), float("-inf"), 10**40, True, 1.5]
 OF_EXPERTS = re.compile(
     "expert|moe|rout|top|group|dense|act|swiglu|scor|mlp|size|layers|model_type"
@@ -22,8 +24,9 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*does not obey")
 class Trial:
     """A fixture in two shards, and the layer that it holds."""
 
-    def __init__(self, name, folder):
-        self.checkpoint, self.folder, self.rng = Checkpoint.named(name), folder, random.Random(name)
+    def __init__(self, fixture, folder):
+        self.checkpoint = Checkpoint.named(fixture.name, root=fixture.parent)
+        self.folder, self.rng = folder, random.Random(fixture.name)
         self.checkpoint.save(folder, lambda name: f"{len(name) % 2}.safetensors")
         self.spec, self.state = self._read()
 
@@ -50,10 +53,10 @@ class Trial:
 
     def _read(self):
         spec, state = read_layer(self.folder, self.checkpoint.layer, None)
-        return spec, {name: (a.dtype, a.shape, a.tobytes()) for name, a in state.items()}
+        return spec, [(a.dtype, a.shape, a.tobytes()) for a in jax.tree.leaves(state)]
 
 
-@pytest.fixture(params=NAMES)
+@pytest.fixture(params=FOLDERS, ids=lambda folder: f"{folder.parent.name}/{folder.name}")
 def trial(request, tmp_path):
     return Trial(request.param, tmp_path)
 
@@ -76,12 +79,24 @@ def mutate_config(trial):
     assert spec_with({key: rng.choice(junk)}, "has ") in (None, trial.spec), key
 
     # Another value of its kind may be a fair setting, but cannot change which weights are read.
-    misfits = ("config.json", "checkpoint lacks", "is dense", "no layer")
+    misfits = ("config.json", "checkpoint lacks", "has shape", "is dense", "no layer")
     spec_with(rng.choice([{}, {key: None}]), *misfits)
     if type(value) in (int, float):
         spec = spec_with({key: value + 1}, *misfits) or trial.spec
         changed = [new for name, new in vars(spec).items() if new != getattr(trial.spec, name)]
         assert all(str(value + 1) in str(new) for new in changed), key
+
+
+def mutate_quantization(trial):
+    """Junk anywhere in its settings is refused, or they were not needed."""
+    owner, key = trial.checkpoint.config, "quantization_config"
+    while isinstance(owner[key], dict) and owner[key] and trial.rng.random() < 0.9:
+        owner, key = owner[key], trial.rng.choice(sorted(owner[key]))
+    value = owner[key]
+    owner[key] = trial.rng.choice([other for other in JUNK if other is not True])
+    content = json.dumps(trial.checkpoint.config).encode()
+    owner[key] = value
+    assert trial.spec_with("config.json", content, "config.json") in (None, trial.spec), key
 
 
 def mutate_index(trial):
@@ -143,3 +158,5 @@ def test_one_change_to_the_config_the_index_or_a_header(trial):
         mutate_config(trial)
         mutate_index(trial)
         mutate_header(trial)
+        if "quantization_config" in trial.checkpoint.config:
+            mutate_quantization(trial)
