@@ -181,3 +181,15 @@ def test_the_settings_around_a_text_config_are_not_its_own(tmp_path):
     del checkpoint.config["text_config"]["hidden_act"]
     checkpoint.config["hidden_act"] = "gelu"
     assert_same_layer(checkpoint.load(tmp_path), "qwen3_5_moe")
+
+
+def test_no_cast_rounds_the_routers_norm_or_scales(tmp_path):
+    checkpoint, rng = Checkpoint.named("gemma4"), np.random.default_rng(0)
+    norm, scales = rng.random(8, np.float32), rng.random(6, np.float32)
+    checkpoint.tensors["model.language_model.layers.3.router.scale"] = norm
+    checkpoint.tensors["model.language_model.layers.3.router.per_expert_scale"] = scales
+
+    state = state_of(checkpoint.load(tmp_path, dtype=jnp.bfloat16))
+
+    np.testing.assert_array_equal(state["router_norm"], norm)
+    np.testing.assert_array_equal(state["expert_scale"], scales)

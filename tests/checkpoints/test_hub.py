@@ -68,3 +68,12 @@ def test_what_the_hub_does_not_have_is_called_missing(hub):
         MoE.from_pretrained(MODEL, layer=1)
     with pytest.raises(FileNotFoundError, match=r"no folder someone/else, .* no such model"):
         MoE.from_pretrained("someone/else", layer=1)
+
+
+def test_offline_the_cache_remembers_what_the_hub_does_not_have(hub, monkeypatch):
+    publish(hub, sharded=False)
+    (hub.folder / SINGLE).unlink()
+    for _ in ("online", "offline"):
+        with pytest.raises(FileNotFoundError, match=f"needs {SINGLE} or"):
+            MoE.from_pretrained(MODEL, layer=1)
+        go_offline(monkeypatch)
