@@ -32,6 +32,15 @@ def varying_axes(array: Array) -> frozenset[str]:
     return jax.typeof(array).mat.varying
 
 
+def with_varying_axes(aval: Any, axes: frozenset[str]) -> Any:
+    return aval.update(manual_axis_type=aval.mat.update(varying=axes))
+
+
+def axes_of_batch(axis_data: Any) -> tuple[str, ...]:
+    """In a batching rule: the mesh axes that split this `vmap`'s batch."""
+    return tuple(axis_data.spmd_name or axis_data.explicit_mesh_axis or ())
+
+
 def vmapped_axes() -> frozenset[str]:
     """The mesh axes that split the batch of an enclosing `vmap`."""
     from jax._src.core import get_axis_env

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from moe_jax.exporting import check_static_shape, register_record
-from moe_jax.routing.record import checked_ids, narrow_ids
+from moe_jax.routing.record import checked_ids, is_routed, narrow_ids
+from moe_jax.routing.sharding import like_leading, replicated, reshard_like, split_rows
 
 MAX_ROWS = 2**31 - 2**16  # Rows are numbered in int32, with room to round up to a tile.
 
@@ -40,6 +41,8 @@ def make_plan(ids: Int[Array, "... k"], num_experts: int, block_size: int = 1) -
 
     An id outside [0, num_experts) is skipped and gets no row. With `block_size=1` there is
     no padding between groups, and `counts` are the group sizes for `grouped_matmul`.
+
+    On a mesh the order spans all devices, so the ids are gathered to sort them.
     """
     ids = narrow_ids(ids)
     check_static_shape("ids", ids.shape)
@@ -51,7 +54,7 @@ def make_plan(ids: Int[Array, "... k"], num_experts: int, block_size: int = 1) -
     capacity = most_blocks(slots, num_experts, block_size) * block_size
     check_row_count(capacity)
 
-    flat_ids = checked_ids(ids, num_experts).reshape(slots)
+    flat_ids = checked_ids(replicated(ids), num_experts).reshape(slots)
     sorted_ids, sorted_slots = jax.lax.sort_key_val(flat_ids, _count(slots))
     bounds = _count_below(sorted_ids, _count(num_experts + 1))
     counts = jnp.diff(bounds)
@@ -61,9 +64,11 @@ def make_plan(ids: Int[Array, "... k"], num_experts: int, block_size: int = 1) -
 
     block_starts = _count(capacity // block_size) * block_size
     slot_rows = jnp.zeros_like(rows).at[sorted_slots].set(rows, unique_indices=True)
+    row_slots = jnp.full(capacity, slots, jnp.int32).at[rows].set(sorted_slots, mode="drop")
     return Plan(
-        row_slots=jnp.full(capacity, slots, jnp.int32).at[rows].set(sorted_slots, mode="drop"),
-        slot_rows=slot_rows.reshape(ids.shape),
+        row_slots=split_rows(row_slots, ids),
+        # The selection changes no value, but makes the result lie as the ids do.
+        slot_rows=jnp.where(is_routed(ids, num_experts), slot_rows.reshape(ids.shape), capacity),
         block_experts=group_of(block_starts, padded_bounds),
         counts=counts,
         block_size=block_size,
@@ -80,8 +85,9 @@ def permute(x: Float[Array, "... H"], plan: Plan) -> Float[Array, "P H"]:
             "they must agree on all axes but the last."
         )
     # Gathering by slot, not by token, keeps the gradient free of atomic additions.
-    per_slot = jnp.broadcast_to(x[..., None, :], (*plan.slot_rows.shape, x.shape[-1]))
-    return take_rows(per_slot.reshape(plan.slot_rows.size, x.shape[-1]), plan.row_slots)
+    per_slot = jnp.broadcast_to(replicated(x)[..., None, :], (*plan.slot_rows.shape, x.shape[-1]))
+    row_slots = split_rows(plan.row_slots, x)
+    return take_rows(per_slot.reshape(plan.slot_rows.size, x.shape[-1]), row_slots)
 
 
 def unpermute(
@@ -117,6 +123,7 @@ def collect(
     """`unpermute`, given only the row of each slot."""
     answers = take_rows(rows, slot_rows).astype(sum_dtype(rows.dtype))
     if weights is not None:  # By selection, since a skipped slot's weight may be NaN.
+        weights = reshard_like(weights, slot_rows, slot_rows.ndim)
         answers *= jnp.where(slot_rows < len(rows), weights, 0).astype(answers.dtype)[..., None]
     return (answers.sum(-2) if combine else answers).astype(rows.dtype)
 
@@ -125,8 +132,16 @@ def take_rows(array: Array, index: Int[Array, "*picks"]) -> Array:
     """`array[index]`, with zeros past the end. No row may be taken twice."""
     if len(array) == 0:
         return jnp.zeros((*index.shape, *array.shape[1:]), array.dtype)
-    return array.at[index].get(
-        mode="fill", fill_value=0, unique_indices=True, wrap_negative_indices=False
+    return (
+        replicated(array)
+        .at[index]
+        .get(
+            mode="fill",
+            fill_value=0,
+            unique_indices=True,
+            wrap_negative_indices=False,
+            out_sharding=like_leading(index, index.ndim),
+        )
     )
 
 

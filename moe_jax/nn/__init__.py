@@ -2,6 +2,7 @@
 
 from moe_jax.nn.moe import MoE
 from moe_jax.nn.restoring import restore
-from moe_jax.nn.state import MoEAux, QuantizedWeights, RouterState
+from moe_jax.nn.state import MoEAux
+from moe_jax.nn.variables import QuantizedWeights, RouterState
 
 __all__ = ["MoE", "MoEAux", "QuantizedWeights", "RouterState", "restore"]

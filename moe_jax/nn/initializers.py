@@ -7,12 +7,15 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 from flax.typing import Dtype, Initializer
-from jax.sharding import NamedSharding
+from jax.sharding import NamedSharding, PartitionSpec
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from moe_jax.nn.mesh import Parallelism, draw_shards, replicate
-from moe_jax.nn.state import Entries, Entry, RouterState
+from moe_jax.nn.mesh import Parallelism, place
+from moe_jax.nn.state import Entries, Entry
+from moe_jax.nn.variables import RouterState, make_variable
 from moe_jax.routing.selection import largest
+from moe_jax.routing.sharding import AxisNames, count_ways
+from moe_jax.runner.sharding import on_devices
 
 # Entries take their keys in this order, and then any others. It fixes what a seed gives.
 _DRAWN_FIRST = (
@@ -34,9 +37,9 @@ def first_state(
     def value(entry: Entry) -> Array:
         match entry.kind:
             case "matrices":
-                return _matrices(kernel_init, rngs.params(), entry.shape, dtype, entry.sharding)
+                return matrices(kernel_init, rngs.params(), entry.shape, dtype, entry.sharding)
             case "biases":
-                return _vectors(bias_init, rngs.params(), entry.shape, dtype, entry.sharding)
+                return vectors(bias_init, rngs.params(), entry.shape, dtype, entry.sharding)
             case "gains":
                 return jnp.ones(entry.shape, dtype)
             case "offsets":
@@ -45,14 +48,14 @@ def first_state(
                 return _hash_table(rngs.params(), entry.shape, entry.choices)
 
     def variable(entry: Entry) -> nnx.Variable:
-        placed = replicate(value(entry), on_mesh) if entry.sharding is None else value(entry)
-        return RouterState(placed) if entry.kind in ("offsets", "table") else nnx.Param(placed)
+        kind = RouterState if entry.kind in ("offsets", "table") else nnx.Param
+        return make_variable(kind, value(entry), on_mesh, entry.sharding)
 
     in_order = dict.fromkeys(_DRAWN_FIRST) | entries
     return {name: None if entry is None else variable(entry) for name, entry in in_order.items()}
 
 
-def _matrices(
+def matrices(
     init: Initializer,
     key: PRNGKeyArray,
     shape: tuple[int, ...],
@@ -64,7 +67,7 @@ def _matrices(
     return _stack(lambda key: _draw(init, key, (inputs, outputs), dtype).T, key, stack, sharding)
 
 
-def _vectors(
+def vectors(
     init: Initializer,
     key: PRNGKeyArray,
     shape: tuple[int, ...],
@@ -96,15 +99,43 @@ def _stack(
     for _ in stack[1:]:
         draw = jax.vmap(draw)
     if sharding is not None:
-        return draw_shards(draw, keys, sharding)
+        return _draw_shards(draw, keys, sharding)
     return jax.vmap(draw)(keys) if stack else draw(keys)
+
+
+def _draw_shards(
+    draw: Callable[[PRNGKeyArray], Array], keys: PRNGKeyArray, sharding: NamedSharding
+) -> Array:
+    """`vmap(draw)(keys)`, where a device draws its experts in turn and keeps its part of each."""
+    mesh, (ranks, *splits) = sharding.mesh, sharding.spec
+
+    def own_part(array: Array, axis: int, names: AxisNames) -> Array:
+        if names is None:
+            return array
+        size = array.shape[axis] // count_ways(mesh, names)
+        return jax.lax.dynamic_slice_in_dim(array, size * jax.lax.axis_index(names), size, axis)
+
+    def draw_part(key: PRNGKeyArray) -> Array:
+        value = draw(key)
+        for axis, names in enumerate(splits):
+            value = own_part(value, axis, names)
+        return value
+
+    def on_device(keys: PRNGKeyArray) -> Array:
+        return jax.lax.map(draw_part, own_part(keys, 0, ranks))
+
+    def run(keys: PRNGKeyArray) -> Array:
+        return place(on_devices(on_device, mesh, (PartitionSpec(),), sharding.spec, keys), sharding)
+
+    return jax.jit(run)(keys)
 
 
 def _draw(init: Initializer, key: PRNGKeyArray, shape: tuple[int, ...], dtype: Dtype) -> Array:
     value = init(key, shape, dtype)
     if isinstance(value, nnx.VariableMetadata):
         raise TypeError(
-            "An initialiser must return a plain array: metadata from nnx.with_partitioning "
-            "cannot describe matrices of several shapes. Pass mesh=, or shard the layer's state."
+            "An initialiser must return a plain array: one spec from nnx.with_partitioning cannot "
+            "describe matrices of several shapes. Leave it out, and pass mesh= with axis, "
+            "tensor_axis and fsdp_axis, which may be logical names. The layer writes the metadata."
         )
     return value

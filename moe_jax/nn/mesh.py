@@ -1,4 +1,4 @@
-"""The layer's state on a mesh: drawn, read and quantised shard by shard."""
+"""The layer on a mesh: its settings, and its state placed and read shard by shard."""
 
 import dataclasses
 import functools
@@ -7,121 +7,123 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from flax.core.spmd import get_logical_axis_rules
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
-from jaxtyping import Array, PRNGKeyArray, PyTree
+from jaxtyping import Array, PyTree
 
 from moe_jax.experts import Experts
+from moe_jax.parallel.axes import EXPERT_AXIS, TENSOR_AXIS, find_axes
 from moe_jax.parallel.dispatcher import Dispatcher
 from moe_jax.parallel.layer import as_dispatcher
 from moe_jax.parallel.layout import check_positive, experts_per_rank
-from moe_jax.parallel.weights import TENSOR_AXIS, expert_shardings, find_tensor_axis
+from moe_jax.parallel.weights import expert_shardings
 from moe_jax.quant.array import QuantizedArray
-from moe_jax.runner.sharding import reshard
+from moe_jax.routing.sharding import AxisNames, axis_names, constrain, count_ways
 
 
 @dataclasses.dataclass(frozen=True)
 class Parallelism:
-    """The arguments that the layer passes to `expert_parallel`."""
+    """The arguments that the layer passes to `expert_parallel`.
+
+    Attributes:
+        rules: the logical names by which axes were given, each with the mesh axes that it means.
+    """
 
     mesh: Mesh
-    axis: str
-    tensor_axis: str | None
+    axis: AxisNames
+    tensor_axis: AxisNames
+    fsdp_axis: AxisNames
     dispatch: Dispatcher
     chunks: int
+    rules: tuple[tuple[str, AxisNames], ...]
 
-    def shardings(self, experts: Experts) -> Experts:
-        return expert_shardings(experts, self.mesh, axis=self.axis, tensor_axis=self.tensor_axis)
+    @property
+    def options(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "rules"}
+
+    @property
+    def whole(self) -> NamedSharding:
+        return NamedSharding(self.mesh, PartitionSpec())
+
+    def shardings(self, experts: Experts) -> Any:
+        axes: Any = {name: getattr(self, name) for name in ("axis", "tensor_axis", "fsdp_axis")}
+        return expert_shardings(experts, self.mesh, **axes)
 
     def read(self, count: int, read: Callable[[range], Experts]) -> Experts:
-        """The whole of `count` experts, reading one rank's at a time and only this process's."""
-        local = experts_per_rank(count, self.mesh.shape[self.axis])
+        """The whole of `count` experts, reading only this process's, a device's worth at a time."""
+        local = experts_per_rank(count, count_ways(self.mesh, self.axis))
+        step = max(1, count // self.mesh.size)
         owners = NamedSharding(self.mesh, PartitionSpec(self.axis))
         indices = owners.devices_indices_map((count,))
         starts = {device: indices[device][0].start or 0 for device in owners.addressable_devices}
         shards = []
         for start in sorted(set(starts.values())):
-            part = read(range(start, start + local))
-            whole = jax.tree.map(
-                lambda a: jax.ShapeDtypeStruct((count, *a.shape[1:]), a.dtype), part
-            )
-            shardings = self.shardings(whole)
-            for device in (device for device in starts if starts[device] == start):
-                shards.append(jax.tree.map(functools.partial(_put, device), part, whole, shardings))
+            pieces: dict[Any, list[Any]] = {d: [] for d in starts if starts[d] == start}
+            for first in range(start, start + local, step):
+                part = read(range(first, min(first + step, start + local)))
+                whole = jax.tree.map(
+                    lambda a: jax.ShapeDtypeStruct((count, *a.shape[1:]), a.dtype), part
+                )
+                shardings = self.shardings(whole)
+                for device, held in pieces.items():
+                    put = functools.partial(_put, device)
+                    held.append(jax.tree.map(put, part, whole, shardings))
+            with jax.set_mesh(None):  # Each device joins its own.
+                shards += [jax.tree.map(_join, *pieces.pop(device)) for device in list(pieces)]
         experts = jax.tree.map(_assemble, whole, shardings, *shards)
         return dataclasses.replace(experts, w13=_one_scale(experts.w13), w2=_one_scale(experts.w2))
-
-    def quantize(self, quantize: Callable[[Experts], Experts], experts: Experts) -> Experts:
-        """Each rank quantises its own experts, whole along I since scales may span it."""
-        spec = PartitionSpec(self.axis)
-        mapped = jax.shard_map(quantize, mesh=self.mesh, in_specs=spec, out_specs=spec)
-
-        def run(experts: Experts) -> Experts:
-            return mapped(jax.tree.map(lambda array: reshard(array, self.mesh, spec), experts))
-
-        quantized = jax.jit(run)(experts)
-        return jax.device_put(quantized, self.shardings(quantized))
 
 
 def parallelism(
     mesh: Mesh | None,
-    axis: str = "expert",
+    axis: AxisNames = EXPERT_AXIS,
     tensor_axis: str | None = TENSOR_AXIS,
     dispatch: str | Dispatcher = "normal",
     chunks: int = 1,
+    fsdp_axis: AxisNames = None,
 ) -> Parallelism | None:
     """The checked settings, or None without a mesh."""
+    given = axis, tensor_axis, fsdp_axis
     if mesh is None:
-        if (axis, tensor_axis, dispatch, chunks) != ("expert", TENSOR_AXIS, "normal", 1):
-            raise ValueError("axis, tensor_axis, dispatch and chunks have no use without a mesh.")
+        if (*given, dispatch, chunks) != (EXPERT_AXIS, TENSOR_AXIS, None, "normal", 1):
+            raise ValueError(
+                "axis, tensor_axis, fsdp_axis, dispatch and chunks have no use without a mesh."
+            )
         return None
     check_positive("chunks", chunks)
-    tensor_axis = find_tensor_axis(mesh, axis, tensor_axis)
-    return Parallelism(mesh, axis, tensor_axis, as_dispatcher(dispatch), chunks)
+    logical = [n for n in given if isinstance(n, str) and n not in getattr(mesh, "axis_names", ())]
+    # The first rule for a name counts, as in Linen.
+    rules = {n: meant for n, meant in reversed(get_logical_axis_rules()) if n in logical}
+    axes = find_axes(mesh, *(rules.get(n, n) if isinstance(n, str) else n for n in given))
+    named = tuple((name, _plain(meant)) for name, meant in sorted(rules.items()))
+    expert, tensor, fsdp = map(_plain, axes)
+    return Parallelism(mesh, expert, tensor, fsdp, as_dispatcher(dispatch), chunks, named)
 
 
-def replicate(tree: PyTree, on_mesh: Parallelism | None) -> PyTree:
-    """The arrays on every device of the mesh, or on the default device."""
-    if on_mesh is None:
-        return jax.tree.map(jnp.asarray, tree)
-    return jax.device_put(tree, NamedSharding(on_mesh.mesh, PartitionSpec()))
+def place(tree: PyTree, sharding: PyTree) -> PyTree:
+    """`jax.device_put`, for arrays that may be traced under any transform."""
+
+    def one(array: Any, sharding: NamedSharding) -> Array:
+        if isinstance(array, jax.core.Tracer):
+            return constrain(array, sharding.mesh, sharding.spec)
+        return jax.device_put(array, sharding)
+
+    return jax.tree.map(one, tree, jax.tree.broadcast(sharding, tree))
 
 
-def routed_shardings(
-    w13: tuple[int, ...], w2: tuple[int, ...], on_mesh: Parallelism | None
-) -> dict[str, NamedSharding | None]:
-    """Where each array of routed experts with matrices of these shapes belongs, by its name."""
-    shapes: list[Any] = [jax.ShapeDtypeStruct(s, jnp.float32) for s in (w13, w2, w13[:-1], w2[:-1])]
-    experts = Experts(*shapes)
-    return vars(on_mesh.shardings(experts)) if on_mesh else dict.fromkeys(vars(experts))
-
-
-def draw_shards(
-    draw: Callable[[PRNGKeyArray], Array], keys: PRNGKeyArray, sharding: NamedSharding
-) -> Array:
-    """`vmap(draw)(keys)`, where a device draws its experts in turn and keeps its part of each."""
-    mesh, (axis, *splits) = sharding.mesh, sharding.spec
-
-    def draw_part(key: PRNGKeyArray) -> Array:
-        value = draw(key)
-        for dimension, name in enumerate(splits):
-            if name is not None:
-                size = value.shape[dimension] // mesh.shape[name]
-                start = size * jax.lax.axis_index(name)
-                value = jax.lax.dynamic_slice_in_dim(value, start, size, dimension)
-        return value
-
-    def on_device(keys: PRNGKeyArray) -> Array:
-        mine = keys.reshape(mesh.shape[axis], -1, *keys.shape[1:])[jax.lax.axis_index(axis)]
-        return jax.lax.map(draw_part, mine)
-
-    mapped = jax.shard_map(on_device, mesh=mesh, in_specs=PartitionSpec(), out_specs=sharding.spec)
-    return jax.jit(mapped, out_shardings=sharding)(keys)
+def _plain(names: AxisNames) -> AxisNames:
+    """As a `PartitionSpec` holds it: None, one name, or a tuple of several."""
+    return PartitionSpec(axis_names(names))[0]
 
 
 def _put(device: jax.Device, part: Any, whole: Any, sharding: NamedSharding) -> Array:
-    """The device's shard of an array, from the `part` that holds its rank's experts."""
+    """The device's share of a `part` that holds some of its rank's experts."""
     _, *within = sharding.devices_indices_map(whole.shape)[device]
     return jax.device_put(part[:, *within], device)
+
+
+def _join(*pieces: Array) -> Array:
+    return pieces[0] if len(pieces) == 1 else jnp.concatenate(pieces)
 
 
 def _assemble(whole: jax.ShapeDtypeStruct, sharding: NamedSharding, *shards: Array) -> Array:

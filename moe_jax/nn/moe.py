@@ -11,24 +11,27 @@ from jax.sharding import Mesh, PartitionSpec
 from jaxtyping import Array, Float, Int
 
 from moe_jax.activation import Activation, as_activation
-from moe_jax.checkpoints.layer import ROUTED, read_layer
-from moe_jax.experts import Experts, Matrices
+from moe_jax.checkpoints.layer import read_layer
+from moe_jax.experts import Experts
 from moe_jax.nn import checks
 from moe_jax.nn.initializers import first_state
-from moe_jax.nn.mesh import parallelism, replicate
-from moe_jax.nn.routed import RoutedExperts
+from moe_jax.nn.mesh import parallelism
+from moe_jax.nn.routed import PLACEMENT, RoutedExperts, shardings_by_name
 from moe_jax.nn.router import Router
 from moe_jax.nn.shared import SharedExpert
-from moe_jax.nn.state import QuantizedWeights, RouterState, part_of
+from moe_jax.nn.state import part_of
+from moe_jax.nn.variables import RouterState, make_variable
+from moe_jax.parallel.axes import EXPERT_AXIS, TENSOR_AXIS
 from moe_jax.parallel.dispatcher import Dispatcher
-from moe_jax.parallel.weights import TENSOR_AXIS
 from moe_jax.quant.array import QuantizedArray
 from moe_jax.quantization import quantize
 from moe_jax.routing.capacity import check_capacity_factor
 from moe_jax.routing.inputs import Mask
+from moe_jax.routing.placement import Placement
 from moe_jax.routing.record import Routing
 from moe_jax.routing.scores import Score, check_score
 from moe_jax.routing.selection import GroupScore, Selection
+from moe_jax.routing.sharding import AxisNames, reshard_like
 from moe_jax.runner.tuned import TileSettings
 
 _LECUN_NORMAL = nnx.initializers.lecun_normal()
@@ -63,7 +66,8 @@ class MoE(nnx.Module):
         param_dtype: of the parameters.
         kernel_init, bias_init: as in `nnx.Linear`, called for each expert's matrices in turn.
         mesh: if given, the routed experts are made and run across it, and the rest is replicated.
-        axis, tensor_axis, dispatch, chunks: as in `expert_parallel`. They need a mesh.
+        axis, tensor_axis, fsdp_axis, dispatch, chunks: as in `expert_parallel`. They need a mesh.
+            An axis may be given by a logical name, under `nnx.logical_axis_rules`.
     """
 
     # The state. Each part's `entries` has the shapes.
@@ -80,6 +84,9 @@ class MoE(nnx.Module):
     latent_in: nnx.Param | None
     latent_norm: nnx.Param | None
     latent_out: nnx.Param | None
+    physical_to_logical: RouterState | None
+    logical_to_physical: RouterState | None
+    copies: RouterState | None
     shared_w13: nnx.Variable | None
     shared_w2: nnx.Variable | None
     shared_b13: nnx.Param | None
@@ -127,8 +134,9 @@ class MoE(nnx.Module):
         backend: str = "auto",
         tiles: TileSettings = None,
         mesh: Mesh | None = None,
-        axis: str = "expert",
+        axis: AxisNames = EXPERT_AXIS,
         tensor_axis: str | None = TENSOR_AXIS,
+        fsdp_axis: AxisNames = None,
         dispatch: str | Dispatcher = "normal",
         chunks: int = 1,
         rngs: nnx.Rngs,
@@ -160,7 +168,8 @@ class MoE(nnx.Module):
         )
         self.dtype, self.param_dtype = dtype, param_dtype
         self.token_spec, self.backend, self.tiles = token_spec, backend, tiles
-        self.parallelism = on_mesh = parallelism(mesh, axis, tensor_axis, dispatch, chunks)
+        on_mesh = parallelism(mesh, axis, tensor_axis, dispatch, chunks, fsdp_axis)
+        self.parallelism = on_mesh
 
         entries = Router.entries(
             hidden_size,
@@ -216,8 +225,8 @@ class MoE(nnx.Module):
                 and computes in x's dtype. Either way quantised experts stay quantised, and the
                 router is never narrowed.
             backend, tiles: as in `fused_moe`.
-            mesh: if given, each process reads only its own devices' experts, a rank at a time.
-            mesh_options: the layer's `axis`, `tensor_axis`, `dispatch` and `chunks`.
+            mesh: if given, each process reads only its own devices' experts, a few at a time.
+            mesh_options: the layer's `axis`, `tensor_axis`, `fsdp_axis`, `dispatch` and `chunks`.
         """
         checks.check_keywords(MoE.from_pretrained, mesh_options, passed_to=parallelism)
         on_mesh = parallelism(mesh, **mesh_options)
@@ -230,10 +239,7 @@ class MoE(nnx.Module):
         settings["param_dtype"] = typical.dtype if dtype is None else jnp.dtype(dtype)
         module = nnx.eval_shape(lambda: cls(**settings, rngs=nnx.Rngs(0)))
         module.parallelism = on_mesh
-        for name, array in arrays.items():
-            placed: Any = array if on_mesh and name in ROUTED else replicate(array, on_mesh)
-            module._store(name, placed)
-        return module
+        return module._with(arrays)
 
     def quantized(self, scheme: str, *, shared: bool = True, **options: Any) -> Self:
         """A copy of the layer whose experts' matrices are quantised, and so frozen.
@@ -246,16 +252,38 @@ class MoE(nnx.Module):
         matrices = part_of(self, RoutedExperts).quantized(scheme, **options)
         if shared and self.shared_w13 is not None:
             matrices |= part_of(self, SharedExpert).quantized(scheme, **options)
-        layer = nnx.clone(self)
-        for name, value in matrices.items():
-            layer._store(name, value)
+        return self._with(matrices)
+
+    def dequantized(self) -> Self:
+        """A copy of the layer whose quantised matrices are parameters again, of `param_dtype`."""
+        routed, shared = part_of(self, RoutedExperts), part_of(self, SharedExpert)
+        return self._with(
+            routed.dequantized(self.param_dtype) | shared.dequantized(self.param_dtype)
+        )
+
+    def with_placement(self, placement: Placement | None) -> Self:
+        """A copy of the layer that holds the placement's physical experts, and routes to them.
+
+        Ids and `MoEAux.counts` stay logical. None gives the logical experts in order again.
+        """
+        return self._with(part_of(self, RoutedExperts).moved(placement))
+
+    def _with(self, entries: dict[str, Any]) -> Self:
+        """A copy with these values in its state, each on its devices."""
+        layer, on_mesh = nnx.clone(self), self.parallelism
+        routed = {name: entries.get(name, old) for name, old in vars(self.experts).items()}
+        places = shardings_by_name(Experts(**routed), on_mesh)
+        for name, value in entries.items():
+            is_fixed = name in PLACEMENT or isinstance(getattr(self, name), RouterState)
+            kind = RouterState if is_fixed else nnx.Param
+            made = None if value is None else make_variable(kind, value, on_mesh, places.get(name))
+            setattr(layer, name, nnx.static(None) if made is None else nnx.data(made))
         return layer
 
-    def _store(self, name: str, value: Matrices) -> None:
-        if isinstance(value, QuantizedArray):
-            setattr(self, name, QuantizedWeights(value))
-        else:
-            getattr(self, name).set_value(value)
+    @property
+    def placement(self) -> Placement | None:
+        """Where `with_placement` put the experts, as `move_experts` and `sum_copies` take it."""
+        return part_of(self, RoutedExperts).placement
 
     @property
     def experts(self) -> Experts:
@@ -286,6 +314,7 @@ class MoE(nnx.Module):
         if router_input is not None:
             checks.check_same_shape(x, router_input)
             seen = checks.checked_input("router_input", router_input, x.shape[-1], self.dtype, mask)
+            seen = reshard_like(seen, x, x.ndim - 1)
         router = part_of(self, Router)
         logits = router.logits(seen)
         wanted = router.choose(logits, mask, routing, token_ids)

@@ -50,7 +50,7 @@ def _map_modules(function: Callable[[Any, Any], Any], target: Any, tree: Any) ->
 
 def _restore_arrays(path: str | os.PathLike[str], target: Any) -> Any:
     try:
-        import orbax.checkpoint
+        import orbax.checkpoint  # type: ignore[import-untyped]
     except ImportError as error:
         raise ImportError('restore needs Orbax: pip install "moe-jax[orbax]".') from error
 

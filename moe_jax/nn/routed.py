@@ -1,24 +1,29 @@
 """The layer's routed experts, on one device or across a mesh."""
 
 import dataclasses
-import functools
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from moe_jax.activation import Activation
-from moe_jax.experts import Experts, Matrices
+from moe_jax.experts import Experts, Matrices, scheme_of
 from moe_jax.nn.checks import check_sizes
 from moe_jax.nn.dense import project, rms_norm
-from moe_jax.nn.mesh import Parallelism, routed_shardings
+from moe_jax.nn.mesh import Parallelism
 from moe_jax.nn.state import Entries, Entry
+from moe_jax.parallel.copies import move_experts, sources_of
 from moe_jax.parallel.layer import expert_parallel
-from moe_jax.quantization import quantize
+from moe_jax.quantization import dequantize, quantize
+from moe_jax.routing.placement import Placement
 from moe_jax.routing.record import Routing
 from moe_jax.runner.fused import fused_moe
 from moe_jax.runner.tuned import TileSettings
+
+PLACEMENT = tuple(field.name for field in dataclasses.fields(Placement))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,6 +40,9 @@ class RoutedExperts:
     latent_in: Float[Array, "L H"] | None
     latent_norm: Float[Array, " L"] | None
     latent_out: Float[Array, "H L"] | None
+    physical_to_logical: Int[Array, " P"] | None
+    logical_to_physical: Int[Array, "E P-E+1"] | None
+    copies: Int[Array, " E"] | None
     num_experts: int
     identity_experts: int
     activation: Activation
@@ -64,7 +72,8 @@ class RoutedExperts:
         width, parts = latent_size or hidden_size, (2,) if gated else ()
         w13 = (num_experts, *parts, intermediate_size, width)
         w2 = (num_experts, width, intermediate_size)
-        places = routed_shardings(w13, w2, on_mesh)
+        shapes: Any = [jax.ShapeDtypeStruct(s, jnp.float32) for s in (w13, w2, w13[:-1], w2[:-1])]
+        places = shardings_by_name(Experts(*shapes), on_mesh)
         return {
             "w13": Entry("matrices", w13, places["w13"]),
             "w2": Entry("matrices", w2, places["w2"]),
@@ -73,18 +82,45 @@ class RoutedExperts:
             "latent_in": Entry("matrices", (width, hidden_size)) if latent_size else None,
             "latent_norm": Entry("gains", (width,)) if use_latent_norm else None,
             "latent_out": Entry("matrices", (hidden_size, width)) if latent_size else None,
+            **dict.fromkeys(PLACEMENT),
         }
 
     @property
     def experts(self) -> Experts:
         return Experts(self.w13, self.w2, self.b13, self.b2)
 
+    @property
+    def placement(self) -> Placement | None:
+        tables = [getattr(self, name) for name in PLACEMENT]
+        return None if tables[0] is None else Placement(*tables)
+
+    # These three give the entries of the state that they replace.
+
     def quantized(self, scheme: str, **options: Any) -> dict[str, Matrices]:
-        """The entries of the state that quantising replaces."""
-        convert: Any = functools.partial(quantize, scheme=scheme, **options)
-        on_mesh = self.parallelism
-        experts = on_mesh.quantize(convert, self.experts) if on_mesh else convert(self.experts)
+        experts = quantize(self.experts, scheme, **options)
         return {"w13": experts.w13, "w2": experts.w2}
+
+    def dequantized(self, dtype: DTypeLike) -> dict[str, Matrices]:
+        dense = dequantize(self.experts, dtype)
+        frozen = (name for name in ("w13", "w2") if scheme_of(getattr(self, name)))
+        return {name: getattr(dense, name) for name in frozen}
+
+    def moved(self, new: Placement | None) -> dict[str, Any]:
+        if not isinstance(new, Placement | None):
+            raise TypeError(f"placement must be a Placement or None, not {type(new).__name__}.")
+        if new is not None and len(new.copies) != self.num_experts:
+            raise ValueError(
+                f"The placement is of {len(new.copies)} experts, but the layer has "
+                f"{self.num_experts}. Leave identity experts out of the counts."
+            )
+        old, on_mesh = self.placement, self.parallelism
+        if on_mesh is None:
+            sources = sources_of(old, new, self.num_experts)
+            experts = jax.tree.map(lambda array: array[sources], self.experts)
+        else:
+            experts = move_experts(self.experts, old, new, mesh=on_mesh.mesh, axis=on_mesh.axis)
+        arrays = {name: array for name, array in vars(experts).items() if array is not None}
+        return arrays | {name: getattr(new, name, None) for name in PLACEMENT}
 
     def __call__(
         self, x: Float[Array, "... H"], routing: Routing
@@ -114,8 +150,16 @@ class RoutedExperts:
             "backend": self.backend,
             "tiles": self.tiles,
         }
+        placement = self.placement
         if self.parallelism is None:
+            if placement is not None:
+                routing = Routing(placement.to_physical(routing.ids), routing.weights)
             return fused_moe(x, routing, self.experts, **options), 0
-        options |= vars(self.parallelism)
+        options |= self.parallelism.options | {"placement": placement}
         y, aux = expert_parallel(x, routing, self.experts, return_aux=True, **options)
         return y, aux.dropped
+
+
+def shardings_by_name(experts: Experts, on_mesh: Parallelism | None) -> dict[str, Any]:
+    """Where each of the routed experts' entries belongs."""
+    return vars(on_mesh.shardings(experts)) if on_mesh else dict.fromkeys(vars(experts))

@@ -100,7 +100,7 @@ class Router:
         """The routing that the tokens ask for, which is the caller's if one is `given`."""
         tokens, table = logits.shape[:-1], self.hash_table
         if given is not None:
-            return checked_routing(given, self.choices, mask, tokens)
+            return checked_routing(given, self.choices, mask, logits)
         routing = route(
             logits,
             self.top_k,
@@ -120,14 +120,16 @@ class Router:
         if self.expert_scale is None:
             return routing
         ids = routing.ids
-        scales = self.expert_scale.astype(jnp.float32).at[checked_ids(ids, self.choices)]
-        scales = scales.get(mode="fill", fill_value=0, out_sharding=like_leading(ids, ids.ndim))
+        slots = self.expert_scale.astype(jnp.float32).at[checked_ids(ids, self.choices)]
+        scales = slots.get(mode="fill", fill_value=0, out_sharding=like_leading(ids, ids.ndim))
         return Routing(ids, routing.weights * scales)
 
     def admit(self, wanted: Routing, mask: Mask) -> tuple[Routing, Int[Array, ""]]:
         """What the capacity leaves of the routing, and the number of slots that it drops."""
         if self.capacity_factor is None:
             return wanted, jnp.zeros((), jnp.int32)
+        if not self.identity_experts:
+            return apply_capacity(wanted, self.choices, self.capacity_factor, mask=mask)
         # An identity expert costs nothing, so it has no queue.
         is_free = wanted.ids >= self.num_experts
         queued = Routing(jnp.where(is_free, -1, wanted.ids), wanted.weights)

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Float32
 
 from moe_jax.activation import Activation, activate, as_activation
@@ -63,6 +64,10 @@ class SharedExpert:
         options.pop("input_scales", None)  # They were measured on the routed experts.
         lone = jax.tree.map(lambda leaf: leaf[0], quantize(self.experts, scheme, **options))
         return {"shared_w13": lone.w13, "shared_w2": lone.w2}
+
+    def dequantized(self, dtype: DTypeLike) -> dict[str, Matrices]:
+        frozen = {name: a for name, a in vars(self).items() if isinstance(a, QuantizedArray)}
+        return {name: matrices.to_dense(dtype) for name, matrices in frozen.items()}
 
     @jax.named_scope("shared_expert")
     def __call__(self, x: Float[Array, "... H"], mask: Mask) -> Float32[Array, "... H"]:

@@ -13,19 +13,6 @@ from moe_jax.routing.record import Routing
 Part = TypeVar("Part")
 
 
-class RouterState(nnx.Variable):
-    """Saved with the layer but not trained: the selection bias and the hash table."""
-
-
-class QuantizedWeights(nnx.Variable):
-    """Saved with the layer but not trained: a `QuantizedArray` of expert matrices."""
-
-
-# Their collections under Linen.
-nnx.register_variable_name("router_state", RouterState)
-nnx.register_variable_name("quantized_weights", QuantizedWeights)
-
-
 @dataclasses.dataclass(frozen=True)
 class Entry:
     """One array of the state, before it has a value.

@@ -7,12 +7,20 @@ from typing import ClassVar, Generic, Self, TypeVar, get_args
 
 import jax
 import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float, Int
 
-from moe_jax.parallel.fp8 import Fp8Rows, send_as_fp8
-from moe_jax.parallel.layout import check_positive, count_ranks, experts_per_rank
+from moe_jax.parallel.fp8 import send_as_fp8
+from moe_jax.parallel.layout import (
+    RankAxis,
+    check_positive,
+    count_ranks,
+    dispatched,
+    experts_per_rank,
+)
 from moe_jax.parallel.records import CombineInput, DispatchOutput, Format, Handle
 from moe_jax.parallel.transport import Route, Transport, send_tokens
+from moe_jax.quant.rows import QuantizedRows
 from moe_jax.routing.inputs import checked_routing
 from moe_jax.routing.queues import place_in_queue
 from moe_jax.routing.record import Routing, checked_ids
@@ -48,7 +56,7 @@ class Dispatcher(abc.ABC, Generic[Output]):
         routing: Routing,
         num_experts: int,
         *,
-        axis: str = "expert",
+        axis: RankAxis = "expert",
         weight_on_input: bool = False,
     ) -> Output:
         """Send this rank's tokens to their experts, and receive the tokens for its own.
@@ -57,7 +65,7 @@ class Dispatcher(abc.ABC, Generic[Output]):
             routing: [T, k], with ids that count all `num_experts` experts.
             weight_on_input: the experts will apply the weights, so `combine` must not.
         """
-        routing = checked_routing(routing, num_experts, None, jnp.shape(x)[:-1])
+        routing = checked_routing(routing, num_experts, None, jnp.asarray(x))
         if routing.ids.ndim != 2 or routing.ids.size == 0:
             raise ValueError(
                 f"The routing has shape {routing.ids.shape}; it must be a non-empty [T, k]. "
@@ -74,7 +82,7 @@ class Dispatcher(abc.ABC, Generic[Output]):
         x, tokens = jnp.asarray(x), len(handle.routing.ids)
         if x.ndim != 2 or len(x) != tokens or not jnp.issubdtype(x.dtype, jnp.floating):
             raise ValueError(f"x is {x.dtype}{list(x.shape)}; it must be floats [{tokens}, H].")
-        return self._dispatch(x, handle)
+        return dispatched(self._dispatch(x, handle))
 
     def combine(self, answers: CombineInput) -> Float[Array, "T *k H"]:
         """Return the answers to their tokens' ranks, and sum each token's in float32."""
@@ -84,10 +92,10 @@ class Dispatcher(abc.ABC, Generic[Output]):
                 f"{type(answers).__name__}."
             )
         self._check_handle(answers.handle)
-        return self._combine(answers)
+        return checkpoint_name(self._combine(answers), "moe_combine")
 
     def _admit(
-        self, ids: Int[Array, "T k"], num_experts: int, axis: str
+        self, ids: Int[Array, "T k"], num_experts: int, axis: RankAxis
     ) -> tuple[Int[Array, "T k"], Int[Array, ""]]:
         """The ids with E in the slots beyond the capacity, and how many those are."""
         experts_per_rank(num_experts, count_ranks(axis))
@@ -97,7 +105,7 @@ class Dispatcher(abc.ABC, Generic[Output]):
         return jnp.where(over, num_experts, ids), over.sum(dtype=jnp.int32)
 
     def _schedule(
-        self, ids: Int[Array, "T k"], num_experts: int, axis: str, weight_on_input: bool
+        self, ids: Int[Array, "T k"], num_experts: int, axis: RankAxis, weight_on_input: bool
     ) -> tuple[Self, Int[Array, "T k"] | None]:
         """A dispatcher with small buffers, and the round in which it has room for each slot.
 
@@ -147,7 +155,7 @@ class MovingDispatcher(Dispatcher[Output]):
 
     def _send(
         self, x: Float[Array, "T H"], route: Route
-    ) -> tuple[Float[Array, "inbox H"], Fp8Rows | None]:
+    ) -> tuple[Float[Array, "inbox H"], QuantizedRows | None]:
         with jax.named_scope("dispatch"):
             return send_as_fp8(x, route) if self.fp8 else (send_tokens(x, route), None)
 
@@ -157,7 +165,7 @@ def route_of(handle: Handle) -> Route:
     return handle.route
 
 
-def _place_at_rank(ids: Int[Array, "T k"], num_experts: int, axis: str) -> Int[Array, "T k"]:
+def _place_at_rank(ids: Int[Array, "T k"], num_experts: int, axis: RankAxis) -> Int[Array, "T k"]:
     """How many earlier slots go to the same rank; 0 for a skipped slot."""
     ranks = count_ranks(axis)
     places = place_in_queue(ids // (num_experts // ranks), ranks)

@@ -9,7 +9,7 @@ from moe_jax.parallel.transport import Route, send_back, send_tokens
 from moe_jax.quant.blocks import repeat_blocks
 from moe_jax.quant.rows import QuantizedRows, quantize_in_groups
 from moe_jax.quant.schemes import BLOCK_SIDE
-from moe_jax.runner.sharding import vary_alike
+from moe_jax.runner.varying import vary_alike
 
 _FP8 = jnp.float8_e4m3fn
 
@@ -39,5 +39,3 @@ _as_if_sent.defvjp(
     lambda rows, _, route: (rows, route),
     lambda route, drows: (None, sum_rows(send_back(drows, route), route.slot_rows), None),
 )
-
-Fp8Rows = QuantizedRows

@@ -2,14 +2,20 @@
 
 import dataclasses
 import numbers
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Bool, Int
 
 from moe_jax.exporting import register_record
 from moe_jax.routing.balance import count_slots
 from moe_jax.routing.record import checked_ids, narrow_ids
+from moe_jax.routing.sharding import reshard_like
+
+Tree = TypeVar("Tree")
+RankAxis = str | tuple[str, ...]  # The mesh axes whose devices, row by row, are the ranks.
 
 
 @register_record
@@ -41,7 +47,7 @@ def get_dispatch_layout(
     if ids.ndim != 2 or not jnp.issubdtype(ids.dtype, jnp.integer):
         raise TypeError(f"ids is {ids.dtype}{list(ids.shape)}; it must be integers [T, k].")
     local_experts = experts_per_rank(num_experts, num_ranks)
-    ids = checked_ids(ids, num_experts)
+    ids = checked_ids(reshard_like(ids, ids, 1), num_experts)
     owners, ranks = ids // local_experts, jnp.arange(num_ranks, dtype=jnp.int32)[None]
     in_rank = jnp.zeros_like(owners.sum(1, keepdims=True) == ranks)
     for choice in range(ids.shape[1]):  # One by one, so that no compiler stores [T, k, R].
@@ -58,7 +64,7 @@ def get_dispatch_layout(
     return DispatchLayout(in_rank.sum(0, dtype=jnp.int32), per_node, per_expert, in_rank)
 
 
-def notify(counts: Int[Array, " R*G"], axis: str = "expert") -> Int[Array, "R G"]:
+def notify(counts: Int[Array, " R*G"], axis: RankAxis = "expert") -> Int[Array, "R G"]:
     """Tell each rank its part of `counts`, and learn every rank's counts for this one.
 
     Call it under `shard_map`. Row s of the result is from rank s. Given a layout's
@@ -67,10 +73,15 @@ def notify(counts: Int[Array, " R*G"], axis: str = "expert") -> Int[Array, "R G"
     ranks = count_ranks(axis)
     if counts.size % ranks:
         raise ValueError(f"{counts.size} counts do not divide among the {ranks} ranks of {axis!r}.")
-    return jax.lax.all_to_all(counts.reshape(ranks, -1), axis, 0, 0, tiled=True)
+    return dispatched(jax.lax.all_to_all(counts.reshape(ranks, -1), axis, 0, 0, tiled=True))
 
 
-def count_ranks(axis: str) -> int:
+def dispatched(arrivals: Tree) -> Tree:
+    """Name what a dispatch brought, so that a policy of `jax.checkpoint` can spare a second one."""
+    return jax.tree.map(lambda array: checkpoint_name(array, "moe_dispatch"), arrivals)
+
+
+def count_ranks(axis: RankAxis) -> int:
     try:
         return jax.lax.axis_size(axis)
     except NameError:

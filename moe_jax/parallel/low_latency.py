@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from moe_jax.parallel.layout import RankAxis
 from moe_jax.parallel.dispatcher import MovingDispatcher, route_of
 from moe_jax.parallel.layout import check_positive
 from moe_jax.parallel.prefill import input_weights, one_slot_each
@@ -62,7 +63,7 @@ class LowLatency(MovingDispatcher[LowLatencyOutput]):
             check_positive("max_tokens", self.max_tokens)
 
     def _schedule(
-        self, ids: Int[Array, "T k"], num_experts: int, axis: str, weight_on_input: bool
+        self, ids: Int[Array, "T k"], num_experts: int, axis: RankAxis, weight_on_input: bool
     ) -> tuple[Self, Int[Array, "T k"] | None]:
         room = self._room(len(ids))
         if not weight_on_input or ids.size <= room:

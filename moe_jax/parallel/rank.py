@@ -5,19 +5,20 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float, Int
 
 from moe_jax.backends.base import Options
 from moe_jax.compat import varying_axes
 from moe_jax.experts import Experts
 from moe_jax.parallel.dispatcher import Dispatcher
-from moe_jax.parallel.layout import count_ranks
+from moe_jax.parallel.layout import RankAxis, count_ranks
 from moe_jax.parallel.local import run_experts
 from moe_jax.parallel.records import Handle
 from moe_jax.parallel.rounds import sum_rounds
 from moe_jax.routing.record import Routing, checked_ids
-from moe_jax.runner.sharding import vary_alike
 from moe_jax.runner.tuned import TileSettings
+from moe_jax.runner.varying import vary_alike
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,7 +26,7 @@ class Settings:
     """The static part of an `expert_parallel` call."""
 
     dispatcher: Dispatcher
-    axis: str
+    axis: RankAxis
     chunks: int
     options: Options
     fuse: bool
@@ -66,6 +67,7 @@ def layer_on_rank(
     last = jnp.stack(last_rounds).max()
     # Every rank must join every exchange, even with nothing left to send.
     last = jax.lax.pmax(last, tuple(sorted(varying_axes(last))) or axis)
+    last = checkpoint_name(last, "moe_dispatch")
     return sum_rounds(one_round, last + 1, (chunks, experts)), dropped
 
 

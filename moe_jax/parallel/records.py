@@ -8,9 +8,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from moe_jax.parallel.fp8 import Fp8Rows
+from moe_jax.parallel.layout import RankAxis
 from moe_jax.parallel.layout import count_ranks
 from moe_jax.parallel.transport import Route
+from moe_jax.quant.rows import QuantizedRows
 from moe_jax.routing.record import Routing
 
 Format = Literal["standard", "normal", "prefill", "low_latency"]
@@ -38,7 +39,7 @@ class Handle:
     dropped: Int[Array, ""]
     route: Route | None
     dispatcher: Sender = dataclasses.field(metadata={"static": True})
-    axis: str = dataclasses.field(metadata={"static": True})
+    axis: RankAxis = dataclasses.field(metadata={"static": True})
     num_experts: int = dataclasses.field(metadata={"static": True})
     weight_on_input: bool = dataclasses.field(metadata={"static": True})
 
@@ -91,7 +92,7 @@ class DispatchOutput(abc.ABC):
     format: ClassVar[Format]
 
     rows: Float[Array, "... H"]
-    fp8: Fp8Rows | None
+    fp8: QuantizedRows | None
     handle: Handle
 
     @abc.abstractmethod

@@ -12,7 +12,7 @@ from jaxtyping import Array, Float, Int, Shaped
 
 from moe_jax.compat import varying_axes
 from moe_jax.plan import sum_dtype
-from moe_jax.runner.sharding import vary_alike, vary_over
+from moe_jax.runner.varying import vary_alike, vary_over
 
 
 def spread(

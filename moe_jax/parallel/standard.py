@@ -5,6 +5,7 @@ import dataclasses
 import jax
 from jaxtyping import Array, Float
 
+from moe_jax.parallel.layout import RankAxis
 from moe_jax.parallel.dispatcher import Dispatcher
 from moe_jax.parallel.records import CombineInput, DispatchOutput, Handle
 from moe_jax.plan import sum_dtype
@@ -49,6 +50,8 @@ class Standard(Dispatcher[StandardOutput]):
         return sum_over(answers.rows, answers.handle.axis)
 
 
-def sum_over(parts: Float[Array, "*shape"], axis: str) -> Float[Array, "*shape"]:
+def sum_over(parts: Float[Array, "*shape"], axis: RankAxis) -> Float[Array, "*shape"]:
     """`psum` in at least float32, or 16-bit parts would be rounded once for each rank."""
+    if not axis:
+        return parts
     return jax.lax.psum(parts.astype(sum_dtype(parts.dtype)), axis).astype(parts.dtype)

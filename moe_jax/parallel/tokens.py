@@ -4,10 +4,10 @@ import dataclasses
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import Mesh, PartitionSpec
+from jax.sharding import AbstractMesh, Mesh, PartitionSpec
 from jaxtyping import Array, Shaped
 
-from moe_jax.runner.sharding import axis_names, split_further
+from moe_jax.routing.sharding import axis_names, names_in, split_further
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,16 +25,16 @@ class TokenSplit:
 
     @property
     def even(self) -> tuple[str, ...]:
-        return tuple(name for entry in self.spec for name in axis_names(entry))
+        return names_in(self.spec)
 
 
 def split_tokens(
-    x: Shaped[Array, "... H"], mesh: Mesh, axes: list[str], token_spec: PartitionSpec | None
+    x: Shaped[Array, "... H"], mesh: Mesh | AbstractMesh, axes: list[str], token_spec: PartitionSpec | None
 ) -> TokenSplit:
     """Divide the tokens over `axes`, keeping as much as possible of the way they lie already."""
     leading = x.shape[:-1]
     if token_spec is not None:
-        unknown = {name for entry in token_spec for name in axis_names(entry)} - {*mesh.axis_names}
+        unknown = {*names_in(token_spec)} - {*mesh.axis_names}
         if unknown or any(token_spec[len(leading) :]):
             raise ValueError(
                 f"token_spec={token_spec} may split only the leading axes of x, whose shape is "
@@ -45,8 +45,7 @@ def split_tokens(
     wishes = [(n, i) for i, entry in enumerate(given) for n in axis_names(entry) if n in axes]
     wishes += [(name, i) for name in axes for i in range(len(leading))]
     spec = split_further(leading, [()] * len(leading), mesh, wishes)
-    even = {name for entry in spec for name in axis_names(entry)}
-    return TokenSplit(spec, tuple(name for name in axes if name not in even))
+    return TokenSplit(spec, tuple(name for name in axes if name not in names_in(spec)))
 
 
 def take_share(tokens: Shaped[Array, "T n"], axes: tuple[str, ...], fill: int) -> Array:

@@ -14,10 +14,12 @@ from typing import Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Int, Shaped
 
 from moe_jax.parallel import rows as row_moves
-from moe_jax.parallel.layout import count_ranks, notify
+from moe_jax.parallel.layout import RankAxis
+from moe_jax.parallel.layout import count_ranks, dispatched, notify
 from moe_jax.plan import check_row_count
 from moe_jax.routing.queues import line_up, queue_lengths, starts_of
 
@@ -61,13 +63,13 @@ class Route:
     sent: Runs
     received: Runs
     landing: Int[Array, "R*capacity 1"] | None
-    axis: str = dataclasses.field(metadata={"static": True})
+    axis: RankAxis = dataclasses.field(metadata={"static": True})
     outbox_rows: int = dataclasses.field(metadata={"static": True})
     inbox_rows: int = dataclasses.field(metadata={"static": True})
 
 
 def plan_route(
-    runs: Int[Array, "T k"], inbox: Inbox, capacity: int, axis: str, transport: Transport
+    runs: Int[Array, "T k"], inbox: Inbox, capacity: int, axis: RankAxis, transport: Transport
 ) -> Route:
     """Lay out the outbox, and agree with the other ranks on where its runs land.
 
@@ -114,22 +116,24 @@ def send_slots(values: Shaped[Array, "T k"], route: Route) -> Shaped[Array, " in
 def send_back(inbox: Shaped[Array, "inbox H"], route: Route) -> Shaped[Array, "outbox H"]:
     """Return each row to the place in the outbox that it came from."""
     if route.sent.remote_starts is not None:
-        return _ragged(inbox, route.received, route.sent.sizes, route.outbox_rows, route.axis)
-    if route.landing is not None:
-        inbox = row_moves.sum_rows(inbox, route.landing)
-    return jax.lax.all_to_all(inbox, route.axis, 0, 0, tiled=True)
+        back = _ragged(inbox, route.received, route.sent.sizes, route.outbox_rows, route.axis)
+    else:
+        rows = inbox if route.landing is None else row_moves.sum_rows(inbox, route.landing)
+        back = jax.lax.all_to_all(rows, route.axis, 0, 0, tiled=True)
+    return checkpoint_name(back, "moe_combine")
 
 
 def _deliver(outbox: Shaped[Array, "outbox H"], route: Route) -> Shaped[Array, "inbox H"]:
     if route.sent.remote_starts is not None:
-        return _ragged(outbox, route.sent, route.received.sizes, route.inbox_rows, route.axis)
-    arrived = jax.lax.all_to_all(outbox, route.axis, 0, 0, tiled=True)
+        sizes = route.received.sizes
+        return dispatched(_ragged(outbox, route.sent, sizes, route.inbox_rows, route.axis))
+    arrived = dispatched(jax.lax.all_to_all(outbox, route.axis, 0, 0, tiled=True))
     if route.landing is None:
         return arrived
     return row_moves.spread(arrived, route.landing, route.inbox_rows)
 
 
-def _ragged(box: Array, runs: Runs, incoming: Int[Array, "R G"], size: int, axis: str) -> Array:
+def _ragged(box: Array, runs: Runs, incoming: Int[Array, "R G"], size: int, axis: RankAxis) -> Array:
     """Send the `runs` of `box`, and receive runs of the sizes `incoming` into `size` rows."""
     lists = (jnp.ravel(a) for a in (runs.starts, runs.sizes, runs.remote_starts, incoming))  # type: ignore[arg-type]
     return jax.lax.ragged_all_to_all(box, row_moves.unwritten(box, size), *lists, axis_name=axis)

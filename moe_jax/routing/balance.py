@@ -7,7 +7,7 @@ from jaxtyping import Array, Bool, Float, Int
 from moe_jax.routing.inputs import Mask, checked_logits, checked_routing, real_tokens
 from moe_jax.routing.record import Routing, checked_ids
 from moe_jax.routing.scores import Score, check_score, shares
-from moe_jax.routing.sharding import like_leading
+from moe_jax.routing.sharding import like_leading, reshard_like
 
 
 def count_slots(ids: Int[Array, "*slots"], num_experts: int) -> Int[Array, " E"]:
@@ -68,6 +68,7 @@ def update_selection_bias(
         raise ValueError(
             f"bias has shape {bias.shape} and counts {counts.shape}; both must be [..., experts]."
         )
+    counts = reshard_like(counts, bias, bias.ndim)
     # Multiplying rather than dividing leaves an expert exactly at the mean where it is.
     shortfall = counts.sum(axis=-1, keepdims=True) - counts.shape[-1] * counts
     return bias + jnp.asarray(rate, jnp.float32) * jnp.sign(shortfall)
@@ -78,7 +79,7 @@ def _balance_inputs(
 ) -> tuple[Float[Array, "... E"], Int[Array, "... k"], Bool[Array, "..."]]:
     check_score(score)
     logits = checked_logits(logits, mask)
-    ids = checked_routing(routing, logits.shape[-1], mask, logits.shape[:-1]).ids
+    ids = checked_routing(routing, logits.shape[-1], mask, logits).ids
     return shares(logits, score), ids, real_tokens(mask, logits)
 
 

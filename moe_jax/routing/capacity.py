@@ -32,9 +32,10 @@ def apply_capacity(
     if num_experts < 1:
         raise ValueError(f"num_experts={num_experts} must be at least 1.")
     routing = checked_routing(routing, num_experts, mask)
-    tokens, top_k = real_tokens(mask, routing.ids).sum(dtype=jnp.int32), routing.ids.shape[-1]
+    real, top_k = real_tokens(mask, routing.ids), routing.ids.shape[-1]
     share = min(_as_written(capacity_factor) / int(num_experts), Fraction(1))
-    capacity = jnp.maximum(_ceil_product(tokens, share * top_k), 1)
+    bits = real.size.bit_length() if isinstance(real.size, int) else 31  # Or it is symbolic.
+    capacity = jnp.maximum(_ceil_product(real.sum(dtype=jnp.int32), share * top_k, bits), 1)
     dropped = (routing.ids >= 0) & (_place_in_queue(routing.ids, num_experts) >= capacity)
     kept = Routing(jnp.where(dropped, -1, routing.ids), jnp.where(dropped, 0, routing.weights))
     return kept, dropped.sum(dtype=jnp.int32)
@@ -54,16 +55,18 @@ def _as_written(factor: float) -> Fraction:
     return next(fraction for fraction in nearest if float(fraction) == factor)
 
 
-def _ceil_product(count: Int[Array, ""], ratio: Fraction) -> Int[Array, ""]:
+def _ceil_product(count: Int[Array, ""], ratio: Fraction, bits: int) -> Int[Array, ""]:
     """⌈count · ratio⌉, which float32 gets wrong from a few thousand on, without 64-bit integers.
 
-    It adds ratio · 2ⁱ for each bit i of the count, in fixed point with two limbs after the point.
+    It adds ratio · 2ⁱ for each set bit i < `bits`, in fixed point with two limbs after the point.
     The terms are rounded down, by too little to matter for a denominator below 2⁴³.
     """
-    terms = [math.floor(ratio * 2**bit * _LIMB**2) for bit in range(31)]
-    limbs = [(min(t // _LIMB**2, 2**31 - 1), t // _LIMB % _LIMB, t % _LIMB) for t in terms]
-    bits = (count >> jnp.arange(31, dtype=jnp.int32)) & 1
-    whole, high, low = (bits[:, None] * np.array(limbs, np.int32)).sum(axis=0, dtype=jnp.int32)
+    whole = high = low = jnp.zeros_like(count)
+    for bit in range(bits):  # Written out, so that XLA fuses it with its neighbours.
+        term, is_set = math.floor(ratio * 2**bit * _LIMB**2), (count >> bit) & 1
+        whole += is_set * min(term // _LIMB**2, 2**31 - 1)
+        high += is_set * (term // _LIMB % _LIMB)
+        low += is_set * (term % _LIMB)
     high += (low + _LIMB - 1) // _LIMB
     return whole + (high + _LIMB - 1) // _LIMB
 

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, Shaped
 
 from moe_jax.routing.record import Routing, as_routing, checked_ids, narrow_ids
+from moe_jax.routing.sharding import reshard_like
 
 Mask = Bool[Array, "..."] | None
 
@@ -12,7 +13,7 @@ Mask = Bool[Array, "..."] | None
 def real_tokens(mask: Mask, tokens: Shaped[Array, "... n"]) -> Bool[Array, "..."]:
     """The mask as booleans, one for each row of `tokens`. None means no padding."""
     if mask is None:
-        return jnp.ones_like(tokens[..., 0], dtype=bool)
+        return reshard_like(jnp.ones_like(tokens[..., 0], dtype=bool), tokens, tokens.ndim - 1)
     mask = jnp.asarray(mask)
     if jnp.issubdtype(mask.dtype, jnp.inexact):
         # An additive attention mask is 0 on real tokens: the very opposite.
@@ -21,7 +22,7 @@ def real_tokens(mask: Mask, tokens: Shaped[Array, "... n"]) -> Bool[Array, "..."
         raise ValueError(
             f"mask has shape {mask.shape}; it needs one entry per token: {tokens.shape[:-1]}."
         )
-    return mask.astype(bool)
+    return reshard_like(mask.astype(bool), tokens, mask.ndim)
 
 
 def without_padding(tokens: Shaped[Array, "... n"], mask: Mask, fill: int = 0) -> Array:
@@ -30,12 +31,13 @@ def without_padding(tokens: Shaped[Array, "... n"], mask: Mask, fill: int = 0) -
 
 
 def checked_logits(logits: Float[Array, "... E"], mask: Mask) -> Float[Array, "... E"]:
-    """The logits in float32, with zeros on padding."""
+    """The logits in float32, with zeros on padding, and each token's on one device."""
     logits = jnp.asarray(logits)
     if not jnp.issubdtype(logits.dtype, jnp.floating):
         raise TypeError(f"logits are {logits.dtype}; they must be floats.")
     if logits.ndim == 0 or logits.shape[-1] == 0:
         raise ValueError(f"logits have shape {logits.shape}; they must be [..., experts].")
+    logits = reshard_like(logits, logits, logits.ndim - 1)
     return without_padding(rounded(logits).astype(jnp.float32), mask)
 
 
@@ -53,22 +55,25 @@ def rounded(values: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
 
 
 def slot_ids(
-    ids: Int[Array, "... k"], token_shape: tuple[int, ...], num_experts: int, mask: Mask
+    ids: Int[Array, "... k"], tokens: Shaped[Array, "... n"], num_experts: int, mask: Mask
 ) -> Int[Array, "... k"]:
-    """The ids as int32, with -1 in every slot that is skipped or belongs to padding."""
-    ids = narrow_ids(ids)
+    """The ids as int32, with -1 in every slot that is skipped or belongs to padding.
+
+    They lie as the tokens do.
+    """
+    ids, token_shape = narrow_ids(ids), jnp.shape(tokens)[:-1]
     if not jnp.issubdtype(ids.dtype, jnp.integer):
         raise TypeError(f"ids are {ids.dtype}; they must be integers.")
     if ids.ndim == 0 or ids.shape[:-1] != token_shape:
         raise ValueError(
             f"ids have shape {ids.shape}; they must be the tokens' shape {token_shape} and then k."
         )
-    ids = checked_ids(ids, num_experts)
+    ids = checked_ids(reshard_like(ids, tokens, ids.ndim - 1), num_experts)
     return without_padding(jnp.where(ids < num_experts, ids, -1), mask, fill=-1)
 
 
 def checked_routing(
-    routing: Routing, num_experts: int, mask: Mask, token_shape: tuple[int, ...] | None = None
+    routing: Routing, num_experts: int, mask: Mask, tokens: Shaped[Array, "... n"] | None = None
 ) -> Routing:
     """The routing with id -1 and weight 0 in every slot that is skipped or belongs to padding."""
     routing = as_routing(routing)
@@ -77,6 +82,6 @@ def checked_routing(
         raise ValueError(
             f"routing has ids of shape {shape} but weights of shape {jnp.shape(routing.weights)}."
         )
-    token_shape = shape[:-1] if token_shape is None else token_shape
-    ids = slot_ids(routing.ids, token_shape, num_experts, mask)
-    return Routing(ids, jnp.where(ids >= 0, routing.weights, 0).astype(jnp.float32))
+    ids = slot_ids(routing.ids, routing.ids if tokens is None else tokens, num_experts, mask)
+    weights = reshard_like(jnp.asarray(routing.weights), ids, ids.ndim)
+    return Routing(ids, jnp.where(ids >= 0, weights, 0).astype(jnp.float32))

@@ -14,6 +14,7 @@ from jaxtyping import Array, Float, Int
 from moe_jax.exporting import register_record
 from moe_jax.routing.queues import place_in_queue
 from moe_jax.routing.record import checked_ids, narrow_ids
+from moe_jax.routing.sharding import replicated
 
 
 @register_record
@@ -59,14 +60,15 @@ class Placement:
         """Deal each expert's slots to its copies in turn, from copy `first`; -1 if skipped."""
         count = len(self.copies)
         ids = checked_ids(narrow_ids(ids), count)
-        real = jnp.minimum(ids, count - 1)
-        copy = (place_in_queue(ids, count) + first) % self.copies[real]
+        queues = replicated(ids)  # The turns span all devices.
+        real = jnp.minimum(queues, count - 1)
+        copy = (place_in_queue(queues, count) + first) % self.copies[real]
         return jnp.where(ids < count, self.logical_to_physical[real, copy], -1)
 
     def rank_loads(self, counts: Int[Array, " E"], num_ranks: int) -> Float[Array, " R"]:
         """The slots that each rank serves, if each expert's copies share its count evenly."""
         _check_ranks(len(self.physical_to_logical), num_ranks)
-        shares = jnp.asarray(counts, jnp.float32) / self.copies.astype(jnp.float32)
+        shares = replicated(jnp.asarray(counts, jnp.float32)) / self.copies.astype(jnp.float32)
         return shares[self.physical_to_logical].reshape(num_ranks, -1).sum(1)
 
 

@@ -1,6 +1,7 @@
 """Products and expert MLPs on rows that are already sorted by group."""
 
 import functools
+from collections.abc import Callable
 from typing import Any, Literal
 
 import jax
@@ -17,7 +18,7 @@ from moe_jax.exporting import check_static_shape
 from moe_jax.plan import check_row_count, group_bounds, group_of, make_plan, permute, take_rows
 from moe_jax.runner.matmul import differentiable_matmul
 from moe_jax.runner.registry import Selected, layer_problem, select
-from moe_jax.runner.sharding import on_every_device
+from moe_jax.runner.sharding import over_tokens
 from moe_jax.runner.unfused import unfused_mlp
 
 _INT32 = np.iinfo(np.int32)
@@ -48,7 +49,7 @@ def grouped_matmul(
         preferred_element_type: the result's dtype. Sums are in at least float32 anyway.
         group_offset: rhs holds only the groups from this one on, and `group_sizes` may be
             longer than rhs. The rows of the other groups give zeros.
-        out_sharding: how to split the result over a mesh with explicit axes.
+        out_sharding: how to split the result over explicit mesh axes. By default, as lhs's rows.
     """
     lhs, rhs, group_sizes = jnp.asarray(lhs), jnp.asarray(rhs), _saturated(group_sizes)
     check_static_shape("lhs", lhs.shape)
@@ -113,15 +114,17 @@ def _run_matmul(
     dtype: jnp.dtype,
     precision: jax.lax.PrecisionLike,
 ) -> Array:
-    def local(lhs: Array, rhs: Array, group_sizes: Array, offset: Array) -> Array:
+    def local(lhs: Array, first_row: Array, shared: tuple[Array, Array, Array]) -> Array:
+        rhs, group_sizes, offset = shared
         if lhs.size == 0 or rhs.size == 0:
             return jnp.zeros_like(lhs, dtype, (len(lhs), rhs.shape[1 if transpose_rhs else 2]))
         first = jnp.clip(offset.reshape(()), -len(rhs), len(group_sizes))
-        mine = first + jnp.arange(len(rhs) + 1, dtype=jnp.int32)
-        bounds = _bounds(group_sizes, len(lhs))[jnp.clip(mine, 0, len(group_sizes))]
+        mine = jnp.clip(first + jnp.arange(len(rhs) + 1, dtype=jnp.int32), 0, len(group_sizes))
+        bounds = jnp.clip(_bounds(group_sizes, rows)[mine] - first_row, 0, len(lhs))
         return differentiable_matmul(selected, lhs, rhs, bounds, transpose_rhs, dtype, precision)
 
-    return on_every_device(local, lhs, rhs, group_sizes, offset)
+    rows = len(lhs)
+    return _over_rows(local, lhs, (rhs, group_sizes, offset))
 
 
 @functools.partial(jax.jit, static_argnums=(3, 4, 5))
@@ -133,20 +136,33 @@ def _run_mlp(
     groups_as: str,
     activation: Activation,
 ) -> Array:
-    def local(x: Array, experts: Experts, groups: Array) -> Array:
+    def local(x: Array, first_row: Array, shared: tuple[Experts, Array]) -> Array:
+        experts, groups = shared
         if len(x) == 0:
             return x
+        bounds = jnp.clip(_bounds(_sizes(groups, groups_as), rows) - first_row, 0, len(x))
         if groups_as != "pairs":
-            sizes = groups if groups_as == "counts" else _sizes_from_ends(groups)
-            return unfused_mlp(selected, x, _bounds(sizes, len(x)), experts, activation, None)
-        pairs = group_of(jnp.arange(len(x), dtype=jnp.int32), _bounds(groups[:, 1], len(x)))
+            return unfused_mlp(selected, x, bounds, experts, activation, None)
+        pairs = group_of(jnp.arange(len(x), dtype=jnp.int32), bounds)
         plan = make_plan(jnp.append(groups[:, 0], -1)[pairs, None], len(experts.w2))
-        rows, bounds = permute(x, plan), group_bounds(plan.counts)
-        answers = unfused_mlp(selected, rows, bounds, experts, activation, None)
+        x, bounds = permute(x, plan), group_bounds(plan.counts)
+        answers = unfused_mlp(selected, x, bounds, experts, activation, None)
         return take_rows(answers, plan.slot_rows[:, 0])
 
-    experts = cast_matrices(in_parts(experts, gated=activation.gated), x.dtype)
-    return on_every_device(local, x, experts, groups)
+    rows, experts = len(x), cast_matrices(in_parts(experts, gated=activation.gated), x.dtype)
+    return _over_rows(local, x, (experts, groups))
+
+
+def _over_rows(
+    function: Callable[[Array, Array, Any], Array], rows: Float[Array, "M K"], shared: Any
+) -> Float[Array, "M N"]:
+    """`function` of each device's own rows, the number of the first of them, and `shared`."""
+
+    def local(mine: tuple[Array, Array], shared: Any) -> Array:
+        return function(mine[0], mine[1][:1].sum(dtype=jnp.int32), shared)
+
+    check_row_count(len(rows))
+    return over_tokens(local, (rows, jnp.arange(len(rows), dtype=jnp.int32)), shared, None)
 
 
 def _saturated(values: Any) -> Array:
@@ -164,13 +180,14 @@ def _saturated(values: Any) -> Array:
     return array.astype(jnp.int32) if jnp.issubdtype(array.dtype, jnp.integer) else array
 
 
-def _sizes_from_ends(ends: Int[Array, " E"]) -> Int[Array, " E"]:
-    return jnp.diff(jax.lax.cummax(jnp.maximum(ends, 0)), prepend=0)
+def _sizes(groups: Array, groups_as: str) -> Int[Array, " G"]:
+    if groups_as == "ends":
+        return jnp.diff(jax.lax.cummax(jnp.maximum(groups, 0)), prepend=0)
+    return groups[:, 1] if groups_as == "pairs" else groups
 
 
 def _bounds(sizes: Int[Array, " G"], rows: int) -> Int[Array, " G+1"]:
     """Bounds that never fall and stay within the rows, whatever the sizes."""
-    check_row_count(rows)
     sizes = jnp.clip(sizes, 0, rows)
     # The first sum to pass `rows` cannot have wrapped round as unsigned, and hides the later ones.
     sums = group_bounds(sizes).astype(jnp.uint32)

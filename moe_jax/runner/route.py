@@ -9,6 +9,7 @@ from moe_jax.routing.inputs import Mask, checked_logits, slot_ids
 from moe_jax.routing.record import Routing
 from moe_jax.routing.scores import Score, check_score, weigh, weigh_among_rivals
 from moe_jax.routing.selection import GroupScore, Selection, choose
+from moe_jax.routing.sharding import replicated
 from moe_jax.runner.registry import check_backend_name
 from moe_jax.runner.route_kernel import Call, find_router, route_by_kernel
 
@@ -61,7 +62,7 @@ def route(
     selection = Selection(top_k, num_groups, top_groups, group_score)
     selection.check(num_experts)
     if bias is not None:
-        bias = jnp.asarray(bias, jnp.float32)
+        bias = replicated(jnp.asarray(bias, jnp.float32))
         if bias.shape != (num_experts,):
             raise ValueError(
                 f"bias has shape {bias.shape}; it needs one entry per expert: ({num_experts},)."
@@ -80,7 +81,7 @@ def route(
             return routing if is_static else _scaled(routing.ids, routing.weights, scale)
         if ids is None:
             ids = choose(jax.lax.stop_gradient(logits), selection, score, bias)
-        ids = slot_ids(ids, logits.shape[:-1], num_experts, mask)
+        ids = slot_ids(ids, logits, num_experts, mask)
         if ids.shape[-1] != top_k:
             raise ValueError(f"ids have {ids.shape[-1]} choices per token, but top_k={top_k}.")
         ids = checkpoint_name(ids, "moe_ids")

@@ -5,17 +5,26 @@ function runs inside a `shard_map` over every mesh axis that the caller has not 
 """
 
 import itertools
-import math
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Collection
+from typing import Any
 
 import jax
-from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
-from jaxtyping import Array
+import jax.numpy as jnp
+from jax.sharding import AbstractMesh, Mesh, PartitionSpec
+from jaxtyping import Array, PyTree
 
-from moe_jax.compat import varying_axes
-
-Tree = TypeVar("Tree")
+from moe_jax.routing.sharding import (
+    free_axes,
+    mesh_of,
+    names_in,
+    padded_splits,
+    reshard,
+    split_further,
+    splits_of,
+)
+from moe_jax.runner.pipelines import mesh_here, per_stage, retyped
+from moe_jax.runner.varying import all_varying_axes, share_over, vary_alike, with_weights
+from moe_jax.runner.varying import vary_over as vary_over
 
 
 def over_tokens(
@@ -28,46 +37,53 @@ def over_tokens(
 
     `per_token` begins with x [..., H]; its other arrays and the result have x's leading axes.
     """
-    x = per_token[0]
-    mesh = _mesh_of((per_token, shared))
-    free = [name for name in mesh.axis_names if name not in mesh.manual_axes]
-    if mesh.manual_axes and token_spec is None and not mesh.explicit_axes:
-        free = []  # JAX often cannot differentiate a map within a map, so none is added unasked.
+    mesh = mesh_of((per_token, shared))
+    if token_spec is not None and mesh.empty:
+        raise ValueError(f"token_spec={token_spec} needs a mesh: use jax.set_mesh.")
+    spec = _token_spec(per_token[0], mesh, token_spec)
+    splits = jax.tree.map(lambda a: further_splits(a, PartitionSpec(), names_in(spec)), shared)
 
-    def local(per_token: Any, shared: Any) -> Array:
-        return function(*vary_alike((per_token, shared)))
+    def local(per_token: Any, shards: Any) -> Array:
+        return with_weights(lambda *both: function(*vary_alike(both)), per_token, shards, splits)
 
-    if not free:
-        if token_spec is not None and mesh.empty:
-            raise ValueError(f"token_spec={token_spec} needs a mesh: use jax.set_mesh.")
-        return local(per_token, shared)
-    spec = _token_spec(x, mesh, token_spec)
-    mapped = jax.shard_map(
-        local, mesh=mesh, in_specs=(spec, PartitionSpec()), out_specs=spec, axis_names=set(free)
-    )
-    return mapped(reshard(per_token, mesh, spec), reshard(shared, mesh, PartitionSpec()))
+    specs = jax.tree.map(lambda _: spec, per_token), splits
+    return on_devices(local, mesh, specs, spec, per_token, shared)
 
 
-def on_every_device(function: Callable[..., Array], *arguments: Any) -> Array:
-    """`function(*arguments)` on whole arrays, whatever mesh they are on."""
-    return over_tokens(lambda _, whole: function(*whole), (jax.numpy.zeros(1),), arguments, None)
+def on_devices(
+    function: Callable[..., Any],
+    mesh: Mesh | AbstractMesh,
+    in_specs: tuple[PyTree, ...],
+    out_specs: PyTree,
+    *arguments: Any,
+) -> Any:
+    """`function` under a `shard_map` over the axes still free, given a spec for every array.
+
+    `function` must not close over traced arrays.
+    """
+
+    def run(*arguments: Any) -> Any:
+        here = mesh_here(mesh)
+        if not (names := {*free_axes(here), *here.auto_axes}):
+            return function(*arguments)
+        mapped = jax.shard_map(
+            function, mesh=here, in_specs=in_specs, out_specs=out_specs, axis_names=names
+        )
+        arguments = jax.tree.map(lambda a, spec: reshard(a, here, spec), arguments, in_specs)
+        if not (outer := all_varying_axes(arguments)):
+            return mapped(*arguments)
+        return retyped(mapped(*retyped(share_over(arguments, outer), frozenset())), outer)
+
+    return per_stage(run, mesh, *arguments)
 
 
-def vary_alike(tree: Tree) -> Tree:
-    """Mark all arrays as varying over the same mapped axes; the gradient sums over those added."""
-    axes = frozenset().union(*map(varying_axes, jax.tree.leaves(tree)))
-    return jax.tree.map(lambda array: vary_over(array, axes), tree)
-
-
-def vary_over(array: Array, axes: frozenset[str]) -> Array:
-    missing = tuple(sorted(axes - varying_axes(array)))
-    return jax.lax.pcast(array, missing, to="varying") if missing else array
-
-
-def _mesh_of(tree: Any) -> AbstractMesh:
-    meshes = [jax.typeof(array).sharding.mesh for array in jax.tree.leaves(tree)]
-    current = jax.sharding.get_abstract_mesh()
-    return next((mesh for mesh in (current, *meshes) if not mesh.empty), current)
+def further_splits(array: Array, spec: PartitionSpec, axes: Collection[str]) -> PartitionSpec:
+    """How the array's type splits it beyond `spec`, where that is along these mesh axes."""
+    further = []
+    for own, given in zip(splits_of(array), padded_splits(spec, jnp.ndim(array)), strict=True):
+        rest = own[len(given) :]
+        further.append(rest if own[: len(given)] == given and {*rest} <= {*axes} else ())
+    return PartitionSpec(*further)
 
 
 def _token_spec(x: Array, mesh: AbstractMesh, wanted: PartitionSpec | None) -> PartitionSpec:
@@ -80,35 +96,6 @@ def _token_spec(x: Array, mesh: AbstractMesh, wanted: PartitionSpec | None) -> P
                 f"x, whose shape is {x.shape}."
             )
         return PartitionSpec(*wanted[: len(leading)])
-    splits = [axis_names(entry) for entry in jax.typeof(x).sharding.spec[: len(leading)]]
-    splits += [()] * (len(leading) - len(splits))
-    wishes = itertools.product(mesh.auto_axes, range(len(leading)))
-    return split_further(leading, splits, mesh, wishes)
-
-
-def split_further(
-    shape: Sequence[int],
-    splits: Sequence[tuple[str, ...]],
-    mesh: Mesh | AbstractMesh,
-    wishes: Iterable[tuple[str, int]],
-) -> PartitionSpec:
-    """`splits`, and for each mesh axis the first of its wishes (name, array axis) that divides."""
-    splits = list(splits)
-    for name, axis in wishes:
-        ways = math.prod(mesh.shape[other] for other in (*splits[axis], name))
-        if not any(name in names for names in splits) and shape[axis] % ways == 0:
-            splits[axis] += (name,)
-    return PartitionSpec(*(names or None for names in splits))
-
-
-def reshard(tree: Tree, mesh: Mesh | AbstractMesh, spec: PartitionSpec) -> Tree:
-    """`shard_map` moves data along automatic axes itself, but not along explicit ones."""
-    explicit = mesh.explicit_axes
-    if not explicit:
-        return tree
-    entries = [tuple(name for name in axis_names(entry) if name in explicit) for entry in spec]
-    return jax.reshard(tree, NamedSharding(mesh, PartitionSpec(*(e or None for e in entries))))
-
-
-def axis_names(entry: str | tuple[str, ...] | None) -> tuple[str, ...]:
-    return (entry,) if isinstance(entry, str) else tuple(entry or ())
+    automatic = [name for name in free_axes(mesh) if name in mesh.auto_axes]
+    wishes = itertools.product(automatic, range(len(leading)))
+    return split_further(leading, splits_of(x)[:-1], mesh, wishes)

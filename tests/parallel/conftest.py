@@ -5,7 +5,7 @@ from jax.interpreters import mlir
 
 from moe_jax.compat import varying_axes
 from moe_jax.parallel import rows
-from moe_jax.runner.sharding import vary_over
+from moe_jax.runner.varying import vary_over
 from tests.parallel.ragged import emulated_ragged_all_to_all
 
 # Only the lowering is replaced, so JAX's own type checks and derivative rules still apply.

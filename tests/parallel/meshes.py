@@ -3,6 +3,8 @@
 import dataclasses
 import functools
 import math
+import re
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -32,12 +34,37 @@ def awkward_layer(tokens=128, experts=8, k=3, hidden=24, inner=16, **options):
     return layer
 
 
-def lay_out(layer, mesh, token_spec=None):
+def lay_out(layer, mesh, token_spec=None, **axes):
     """The layer's arrays where `expert_parallel` wants them."""
     if token_spec is None:
         token_spec = P(tuple(name for name in mesh.axis_names if name != "tensor"))
     x, routing = jax.device_put((layer.x, layer.routing), NamedSharding(mesh, token_spec))
-    return Layer(x, routing, jax.device_put(layer.experts, expert_shardings(layer.experts, mesh)))
+    shardings = expert_shardings(layer.experts, mesh, **axes)
+    return Layer(x, routing, jax.device_put(layer.experts, shardings))
+
+
+def share_held(tree):
+    """The part of the tree's bytes that lies on one device."""
+    leaves = jax.tree.leaves(tree)
+    held = [math.prod(a.sharding.shard_shape(a.shape)) * a.dtype.itemsize for a in leaves]
+    return sum(held) / sum(a.size * a.dtype.itemsize for a in leaves)
+
+
+class Collective(NamedTuple):
+    kind: str
+    dtype: str
+    size: int
+
+
+def collectives(compiled, smallest=0):
+    """Each result of a collective in a compiled program that has so many elements or more."""
+    kinds = "all-gather|all-reduce|reduce-scatter|all-to-all|collective-permute"
+    found = [
+        Collective(kind, dtype, math.prod(map(int, re.findall(r"\d+", shape))))
+        for results, kind in re.findall(rf"= (.*?) ({kinds})(?:-done)?\(", compiled.as_text())
+        for dtype, shape in re.findall(r"(\w+)\[([\d,]*)\]", results)
+    ]
+    return sorted(collective for collective in found if collective.size >= smallest)
 
 
 def cotangent(shape):

@@ -158,7 +158,7 @@ def test_fp8_has_a_scale_for_every_128_columns_and_a_straight_gradient(kind):
 
     assert fp8.values.dtype == jnp.float8_e4m3fn and fp8.scales.shape[-1] == 3
     for columns in np.split(np.arange(300), [128, 256]):
-        scale = np.maximum(np.abs(x[:, columns]).max(1, keepdims=True), 1e-4) / 448
+        scale = np.maximum(np.abs(x[:, columns]).max(1, keepdims=True), 1e-10) / 448
         rounded = (x[:, columns] / scale).astype(jnp.float8_e4m3fn).astype("float32") * scale
         assert relative_error(y.reshape(x.shape)[:, columns], rounded) < EXACT
     np.testing.assert_array_equal(dx.reshape(x.shape), x)

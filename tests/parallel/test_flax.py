@@ -19,16 +19,22 @@ from tests.parallel.meshes import EXACT, make_mesh
 
 def twin_on(mesh, layer, **options):
     """A layer made for the mesh, with the values of `layer`."""
-    twin = abstract_layer(mesh=mesh, **options)
-    state = jax.device_put(nnx.to_pure_dict(nnx.state(layer)), NamedSharding(mesh, P()))
-    routed = jax.device_put(layer.experts, twin.parallelism.shardings(layer.experts))
-    nnx.update(twin, state | {name: a for name, a in vars(routed).items() if a is not None})
-    return twin
+    graph, state = nnx.get_abstract_model(
+        lambda: MoE(16, 8, 6, 2, mesh=mesh, rngs=nnx.Rngs(0), **options), mesh
+    )
+    places, structure = jax.tree.flatten(state)
+    values = jax.device_put(jax.tree.leaves(nnx.state(layer)), [a.sharding for a in places])
+    return nnx.merge(graph, structure.unflatten(values))
+
+
+def arrays_of(tree):
+    """By name, without the variables' metadata, which depends on the mesh."""
+    return {jax.tree_util.keystr(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
 
 
 def assert_same_state(layer, other):
-    assert jax.tree.structure(nnx.state(layer)) == jax.tree.structure(nnx.state(other))
-    jax.tree.map(np.testing.assert_array_equal, nnx.state(layer), nnx.state(other))
+    states = (arrays_of(nnx.state(module)) for module in (layer, other))
+    jax.tree.map(np.testing.assert_array_equal, *states)
 
 
 def shard_shape(array):
@@ -44,7 +50,7 @@ def training_step(layer, x, mask):
         losses = aux.balance_loss, aux.sequence_balance_loss, aux.z_loss
         return (y**2).mean() + sum(losses), (y, losses, aux.counts, aux.dropped)
 
-    return jax.grad(loss, (0, 1), has_aux=True)(params, x)
+    return arrays_of(jax.grad(loss, (0, 1), has_aux=True)(params, x))
 
 
 @pytest.mark.parametrize("kind", [AxisType.Explicit, AxisType.Auto])

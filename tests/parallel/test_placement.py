@@ -17,6 +17,7 @@ from tests.parallel.meshes import (
     make_mesh,
     on_one_device,
     output_and_gradients,
+    share_held,
 )
 
 GRANITE_ROUTING = pathlib.Path(__file__).parents[2] / "benchmarks/data/granite_routing.npz"
@@ -86,6 +87,21 @@ def test_weights_move_between_placements_and_are_never_gathered(kind):
         jax.tree.map(np.testing.assert_array_equal, experts, pick(layer.experts, places))
         assert experts.w2.addressable_shards[0].data.shape == (len(places) // 4, 24, 8)
         assert "all-gather" not in compiled.as_text()
+
+
+@pytest.mark.parametrize("kind", [AxisType.Explicit, AxisType.Auto])
+def test_weights_move_along_a_tuple_of_axes_and_keep_their_fsdp_split(kind):
+    mesh, axis = make_mesh(kind, inner=2, fsdp=2, outer=2), ("outer", "inner")
+    layer, placement = random_layer(8, experts=8, bias=True), Placement.of(PLACES, 8)
+    experts = lay_out(layer, mesh, axis=axis, fsdp_axis="fsdp").experts
+
+    physical = move_experts(experts, None, placement, mesh=mesh, axis=axis)
+    sums = sum_copies(physical.w2, placement, mesh=mesh, axis=axis)
+
+    jax.tree.map(np.testing.assert_array_equal, physical, pick(layer.experts, PLACES))
+    copies = np.bincount(PLACES)[:, None, None]
+    assert_close(sums, pick(copies * layer.experts.w2, PLACES), EXACT)
+    assert share_held(physical) == share_held(sums) == 1 / 8
 
 
 @pytest.mark.parametrize("dispatch", ["standard", "normal"])

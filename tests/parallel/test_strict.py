@@ -6,16 +6,17 @@ import jax
 import numpy as np
 import pytest
 
-from moe_jax import Routing, expert_parallel, grouped_matmul, grouped_mlp, make_plan
+from moe_jax import Routing, expert_parallel, grouped_matmul, grouped_mlp, make_plan, unpermute
 from moe_jax.parallel import (
     Normal,
     Placement,
     get_dispatch_layout,
+    move_experts,
     run_experts,
     sum_copies,
 )
 from tests.layers import assert_close, normal, random_layer
-from tests.parallel.meshes import EXACT, make_mesh
+from tests.parallel.meshes import DISPATCHERS, EXACT, make_mesh
 
 WIDE_IDS = np.int64([[2**32, 1], [2**32 + 1, -(2**32)]])
 
@@ -43,6 +44,45 @@ def test_a_lone_dispatch_skips_ids_past_int32():
 def test_loads_are_predicted_from_counts_past_int32():
     loads = Placement.initial(2, spare=2).rank_loads(np.int64([2**33, 2**32]), 4)
     assert loads.tolist() == [2**32, 2**31, 2**32, 2**31]
+
+
+@pytest.fixture
+def strict():
+    with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
+        yield
+
+
+@pytest.mark.parametrize("dispatch", [*DISPATCHERS, Normal(fp8=True, capacity=9)], ids=str)
+@pytest.mark.parametrize("tokens", [7, 2800])
+def test_expert_parallel_traces_in_the_strict_modes(strict, dispatch, tokens):
+    x, routing, experts = random_layer(tokens, experts=8, dtype="bfloat16", bias=True)
+    options = {"dispatch": dispatch, "placement": Placement.initial(6, spare=2)}
+    options["combine"] = tokens > 7 or dispatch in ("normal", Normal(fp8=True, capacity=9))
+
+    def loss(x, experts):
+        mesh = make_mesh(expert=4, tensor=2)
+        return expert_parallel(x, routing, experts, mesh=mesh, **options).sum()
+
+    assert jax.eval_shape(jax.grad(loss), x, experts).dtype == x.dtype
+
+
+def test_the_other_calls_trace_in_the_strict_modes(strict):
+    x, routing, experts = random_layer(8, experts=4, dtype="bfloat16", bias=True)
+    mesh, placement = make_mesh(expert=2), Placement.initial(4, spare=2)
+
+    def everything(x, routing, experts):
+        physical = move_experts(experts, None, placement, mesh=mesh)
+        return (
+            sum_copies(physical, placement, mesh=mesh),
+            placement.rank_loads(make_plan(routing.ids, 4).counts, 2),
+            get_dispatch_layout(routing.ids, 4, 4, ranks_per_node=2),
+            unpermute(x.repeat(3, 0), make_plan(routing.ids, 4), routing.weights.astype(x.dtype)),
+            grouped_mlp(x, experts, np.uint8([[3, 2], [1, 4]]), groups_as="pairs"),
+            grouped_mlp(x, experts, np.int16([1, 2, 4, 8]), groups_as="ends"),
+            grouped_matmul(x, experts.w2, np.uint32([1] * 5), group_offset=np.int8(1)),
+        )
+
+    assert jax.eval_shape(everything, x, routing, experts)[-1].dtype == x.dtype
 
 
 def test_the_records_cross_a_serialised_function():

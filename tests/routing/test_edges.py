@@ -39,7 +39,7 @@ def test_capacity_is_exact_for_batches_of_any_size(ratio):
     counts = rng.integers((2**31 - 2) // math.ceil(ratio), size=500)
     whole = counts - counts % ratio.denominator  # Their products are whole numbers.
     counts = np.concatenate([counts, whole, whole + 1])
-    actual = jax.jit(jax.vmap(lambda count: _ceil_product(count, ratio)))(counts.astype(np.int32))
+    actual = jax.jit(lambda counts: _ceil_product(counts, ratio, 31))(counts.astype(np.int32))
     assert actual.tolist() == [math.ceil(count * ratio) for count in counts.tolist()]
 
 

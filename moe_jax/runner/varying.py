@@ -1,0 +1,85 @@
+"""Inside a `shard_map`: arrays that vary over more axes, and weights gathered from their shards."""
+
+import functools
+import itertools
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import PartitionSpec
+from jaxtyping import Array, PyTree
+
+from moe_jax.compat import varying_axes
+from moe_jax.plan import sum_dtype
+from moe_jax.routing.sharding import names_in
+
+Tree = TypeVar("Tree")
+
+# What a backward pass needs beside the weights, by the names that it is given where it is made.
+_KEEP_ACTIVATIONS = jax.checkpoint_policies.save_only_these_names(
+    "moe_plan", "moe_hidden", "moe_dispatch", "moe_combine"
+)
+
+
+def all_varying_axes(tree: PyTree) -> frozenset[str]:
+    return frozenset().union(*map(varying_axes, jax.tree.leaves(tree)))
+
+
+def vary_alike(tree: Tree) -> Tree:
+    """Mark all arrays as varying over the same mapped axes; the gradient sums over those added."""
+    axes = all_varying_axes(tree)
+    return jax.tree.map(lambda array: vary_over(array, axes), tree)
+
+
+def vary_over(array: Array, axes: frozenset[str]) -> Array:
+    missing = tuple(sorted(axes - varying_axes(array)))
+    return jax.lax.pcast(array, missing, to="varying") if missing else array
+
+
+def share_over(tree: Tree, axes: frozenset[str]) -> Tree:
+    """`vary_over` for each array, with the gradients summed in float32."""
+    return jax.tree.map(lambda array: _whole(axes, array, PartitionSpec()), tree)
+
+
+def with_weights(
+    function: Callable[[Any, Any], Any], per_token: PyTree, shards: PyTree, splits: PyTree
+) -> Any:
+    """`function(per_token, weights)`, gathering each shard as its `PartitionSpec` says (FSDP).
+
+    The backward pass gathers the weights again, so none are kept for it. Their gradients are summed
+    over the devices in float32, and scattered.
+    """
+    axes = all_varying_axes((per_token, shards))
+
+    def run(per_token: PyTree, shards: PyTree) -> Any:
+        return function(per_token, jax.tree.map(functools.partial(_whole, axes), shards, splits))
+
+    names = names_in(itertools.chain(*jax.tree.leaves(splits)))
+    if any(jax.lax.axis_size(name) > 1 for name in names):
+        return jax.checkpoint(run, policy=_KEEP_ACTIVATIONS)(per_token, shards)
+    return run(per_token, shards)
+
+
+def _whole(axes: frozenset[str], shard: Array, split: PartitionSpec) -> Array:
+    """The gathered array, varying over `axes`."""
+
+    def gather(shard: Array) -> Array:
+        # In this order, the gradient is scattered before it is summed over the other axes.
+        array = vary_over(shard, axes)
+        for axis, names in enumerate(split):
+            if names:
+                array = jax.lax.all_gather(array, names, axis=axis, tiled=True)
+        return array
+
+    def with_wide_tangent(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+        wide = tangents[0].astype(sum_dtype(shard.dtype))
+        return gather(primals[0]), gather(wide).astype(shard.dtype)
+
+    if not any(split) and axes <= varying_axes(shard):
+        return shard
+    if not jnp.issubdtype(shard.dtype, jnp.floating):
+        return gather(shard)
+    differentiable = jax.custom_jvp(gather)
+    differentiable.defjvp(with_wide_tangent)
+    return differentiable(shard)
