@@ -1,10 +1,17 @@
 """The products and norms that every token passes, outside the routed experts."""
 
+import math
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Float32
 
+from moe_jax.nn.split_product import can_split, split_product
+from moe_jax.routing.inputs import rounded
 from moe_jax.routing.sharding import like_leading, reshard_like
+
+# With fewer tokens, the two launches that splitting adds cost more than the tensor cores save.
+_FEWEST_TO_SPLIT = 256
 
 
 def project(
@@ -22,6 +29,18 @@ def project(
         preferred_element_type=jnp.float32,
         out_sharding=like_leading(x, x.ndim - 1),
     )
+    return y if bias is None else y + _for_each_token(bias, y)
+
+
+def project_precisely(
+    x: Float[Array, "... K"], weight: Float[Array, "N K"], bias: Float[Array, " N"] | None = None
+) -> Float32[Array, "... N"]:
+    """`project` of `rounded(x)` by a small weight. Many 16-bit tokens run on the tensor cores."""
+    tokens = math.prod(x.shape[:-1])
+    is_many = not isinstance(tokens, int) or tokens >= _FEWEST_TO_SPLIT
+    if not (is_many and x.dtype.itemsize == 2 and can_split(x, weight)):
+        return project(rounded(x), weight, bias)
+    y = split_product(x, weight)
     return y if bias is None else y + _for_each_token(bias, y)
 
 

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Float32, Int
 
 from moe_jax.nn.checks import check_sizes
-from moe_jax.nn.dense import project, rms_norm
+from moe_jax.nn.dense import project_precisely, rms_norm
 from moe_jax.nn.state import Entries, Entry, MoEAux
 from moe_jax.routing.balance import count_slots, load_balance_loss, sequence_balance_loss, z_loss
 from moe_jax.routing.capacity import apply_capacity
@@ -82,10 +82,9 @@ class Router:
 
     def logits(self, x: Float[Array, "... H"]) -> Float32[Array, "... N"]:
         """The weights are never narrowed to x's dtype: that would reorder near-ties."""
-        x = rounded(x)
         if self.router_norm is not None:
-            x = rms_norm(x, self.router_norm, self.norm_eps) * x.shape[-1] ** -0.5
-        logits = project(x, self.router, self.router_bias)
+            x = rms_norm(rounded(x), self.router_norm, self.norm_eps) * x.shape[-1] ** -0.5
+        logits = project_precisely(x, self.router, self.router_bias)
         if self.logit_cap is None:
             return logits
         return float(self.logit_cap) * jnp.tanh(logits / float(self.logit_cap))
