@@ -113,7 +113,7 @@ def _encoding(settings: Config, rule: _Rule, matrix: StoredMatrix) -> Encoding:
     """4-bit weights whose activations no scheme rounds as the rule says are taken weight-only."""
     if rule.unsupported:
         refuse(settings, rule.unsupported)
-    if matrix.dtype == "U8" and rule.is_float and rule.bits == 4:
+    if rule.is_float and rule.bits == 4:
         return claims.fp4(matrix, fp8_inputs="float8" in (rule.inputs or ""))
     if rule.is_float or (rule.inputs and rule.bits == 8):
         return _w8a8(settings, rule, matrix)

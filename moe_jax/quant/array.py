@@ -113,7 +113,7 @@ class QuantizedArray:
 
 
 @register_record
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class NVFP4Array(QuantizedArray):
     """The scales of the groups are e4m3, and `matrix_scale` multiplies them."""
 
@@ -124,7 +124,7 @@ class NVFP4Array(QuantizedArray):
 
 
 @register_record
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class ActivationOrderedArray(QuantizedArray):
     """A group's columns are not neighbours: column j belongs to group `group_ids[..., j]`."""
 
@@ -208,9 +208,9 @@ def from_codes(
     leaves = _lay_out(codes, scheme), scales.mT, None if zero_points is None else zero_points.mT
     fields = *leaves, None, scheme, (rows, columns), block
     if matrix_scale is not None:
-        return NVFP4Array(*fields, matrix_scale)
+        return NVFP4Array(*fields, matrix_scale=matrix_scale)
     if group_ids is not None:
-        return ActivationOrderedArray(*fields, group_ids)
+        return ActivationOrderedArray(*fields, group_ids=group_ids)
     return QuantizedArray(*fields)
 
 

@@ -47,8 +47,10 @@ def _rounded(
     scale_dtype = matrix.dtype if matrix.dtype.itemsize == 2 else jnp.float32
     matrix = matrix.astype(jnp.float32)
     if rule.codes == "integer":
-        to_integers = _to_offset_integers if zero_points else _to_centred_integers
-        return from_codes(*to_integers(matrix, block, rule.bits, scale_dtype), scheme, block)
+        arguments = matrix, block, rule.bits, scale_dtype
+        if zero_points:
+            return from_codes(*_to_offset_integers(*arguments), scheme, block)
+        return from_codes(*_to_centred_integers(*arguments), scheme, block)
     if rule.codes == "mxfp4":
         return from_codes(*_to_mxfp4(matrix, block), scheme, block)
     if rule.codes == "nvfp4":

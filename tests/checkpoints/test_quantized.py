@@ -222,6 +222,7 @@ def test_a_missing_tensor_is_named(name, tensor, tmp_path):
         ("gptq_asym", "scales", np.ones((32, 2), np.float16), r"needs \(2, 32\)"),
         ("ct_w4a16", "weight_shape", np.array([32, 60]), r"\(32, 60\)"),
         ("ct_int8", "weight_zero_point", np.ones((32, 1), np.int8), "not zero"),
+        ("ct_nvfp4", "weight_packed", np.ones((32, 32), np.float16), "stored as F16"),
         ("ct_nvfp4", "pre_quant_scale", np.ones(64, np.float32), "no place"),
         ("ct_fp8_channel", "weight", np.ones((32, 64), np.float32), "no place"),
         ("ct_int8", "weight_scale", np.ones((32, 1), np.uint8), "stored as U8"),
