@@ -7,7 +7,16 @@ import jax
 import numpy as np
 import pytest
 
-from moe_jax import Experts, Routing, dequantize, fused_moe, grouped_matmul, grouped_mlp, quantize
+from moe_jax import (
+    Experts,
+    Routing,
+    dequantize,
+    fused_moe,
+    grouped_matmul,
+    grouped_mlp,
+    quantize,
+    quantized_array,
+)
 from moe_jax.runner.registry import backend_named
 from tests.backends.triton.marks import on_triton, skip_without_fp8
 from tests.layers import (
@@ -295,6 +304,15 @@ def test_w13_and_w2_may_differ_in_scheme(backend, dtype, first, second):
     assert_close(got, expected, 3e-2 if first in W8A8 else TOLERANCE[dtype])
 
 
-def test_a_backend_is_not_given_a_scheme_that_it_does_not_take():
-    with pytest.raises(ValueError, match="it takes no fp8_block weights"):
-        fused_moe(*quantized(random_layer(), "fp8_block"), backend=STAND_IN)
+def test_a_backend_is_not_given_matrices_that_it_would_misread():
+    x, routing, plain = layer = random_layer()
+    int4 = quantized(layer, "int4_w4a16").experts
+    ordered = quantized_array(**int4.w2.unpacked(), group_ids=np.zeros((5, 16), np.int32))
+    for experts, backend, complaint in [
+        (quantized(layer, "fp8_block").experts, STAND_IN, "fp8_block weights"),
+        (Experts(plain.w13, int4.w2), STAND_IN, "int4_w4a16 weights"),
+        (Experts(int4.w13, quantized(layer, "nvfp4").experts.w2), "triton", "nvfp4 weights"),
+        (Experts(int4.w13, ordered), "triton", "groups in activation order"),
+    ]:
+        with pytest.raises(ValueError, match=f"it takes no {complaint}"):
+            fused_moe(x, routing, experts, backend=backend)
