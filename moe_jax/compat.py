@@ -9,8 +9,8 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-from jax.extend.core import Primitive, jaxpr_as_fun
-from jax.interpreters import ad
+from jax.extend.core import Primitive, jaxpr_as_fun, primitives
+from jax.interpreters import ad, partial_eval
 from jaxtyping import Array
 
 HAS_MOSAIC = jax.__version_info__ >= (0, 11, 2)
@@ -47,6 +47,17 @@ def vmapped_axes() -> frozenset[str]:
 
     env = get_axis_env()
     return frozenset(env.spmd_axis_names | env.explicit_mesh_axis_names)
+
+
+def name_when_recomputed(identity: Primitive, name: str) -> None:
+    """Make the primitive a `checkpoint_name` in the code that `jax.checkpoint` repeats."""
+
+    def split(_: Any, unknown: Any, is_present: Any, eqn: Any) -> Any:
+        repeated = eqn.replace(primitive=primitives.name_p, params={"name": name})
+        saved = [] if is_present[0] else list(eqn.invars)
+        return None if unknown[0] else eqn, repeated, list(unknown), [True], saved
+
+    partial_eval.partial_eval_jaxpr_custom_rules[identity] = split
 
 
 def device_count(lowering_context: Any) -> int:

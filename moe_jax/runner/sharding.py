@@ -4,13 +4,14 @@ Left to itself, the compiler would gather all tokens to sort them by expert, or 
 function runs inside a `shard_map` over every mesh axis that the caller has not mapped already.
 """
 
+import functools
 import itertools
 from collections.abc import Callable, Collection
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import AbstractMesh, Mesh, PartitionSpec
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, PyTree
 
 from moe_jax.routing.sharding import (
@@ -69,7 +70,7 @@ def on_devices(
         mapped = jax.shard_map(
             function, mesh=here, in_specs=in_specs, out_specs=out_specs, axis_names=names
         )
-        arguments = jax.tree.map(lambda a, spec: reshard(a, here, spec), arguments, in_specs)
+        arguments = jax.tree.map(functools.partial(_moved, here), arguments, in_specs)
         if not (outer := all_varying_axes(arguments)):
             return mapped(*arguments)
         return retyped(mapped(*retyped(share_over(arguments, outer), frozenset())), outer)
@@ -84,6 +85,15 @@ def further_splits(array: Array, spec: PartitionSpec, axes: Collection[str]) -> 
         rest = own[len(given) :]
         further.append(rest if own[: len(given)] == given and {*rest} <= {*axes} else ())
     return PartitionSpec(*further)
+
+
+def _moved(mesh: Mesh | AbstractMesh, array: Array, spec: PartitionSpec) -> Array:
+    """`shard_map` moves data along automatic axes itself, but not along explicit ones."""
+    if mesh.explicit_axes or array.dtype.itemsize != 2:
+        return reshard(array, mesh, spec)
+    # This asks for nothing, but without it XLA gathers a cast's float32 operand and not its result.
+    anyhow = PartitionSpec(*[PartitionSpec.UNCONSTRAINED] * array.ndim)
+    return jax.lax.with_sharding_constraint(array, NamedSharding(mesh, anyhow))
 
 
 def _token_spec(x: Array, mesh: AbstractMesh, wanted: PartitionSpec | None) -> PartitionSpec:

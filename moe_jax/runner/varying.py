@@ -7,18 +7,21 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
 from jax.sharding import PartitionSpec
 from jaxtyping import Array, PyTree
 
-from moe_jax.compat import varying_axes
+from moe_jax.compat import name_when_recomputed, varying_axes
 from moe_jax.plan import sum_dtype
 from moe_jax.routing.sharding import names_in
 
 Tree = TypeVar("Tree")
 
+_REGATHERED = "moe_regathered"
 # What a backward pass needs beside the weights, by the names that it is given where it is made.
 _KEEP_ACTIVATIONS = jax.checkpoint_policies.save_only_these_names(
-    "moe_plan", "moe_hidden", "moe_dispatch", "moe_combine"
+    "moe_plan", "moe_hidden", "moe_dispatch", "moe_combine", _REGATHERED
 )
 
 
@@ -53,12 +56,12 @@ def with_weights(
     axes = all_varying_axes((per_token, shards))
 
     def run(per_token: PyTree, shards: PyTree) -> Any:
-        return function(per_token, jax.tree.map(functools.partial(_whole, axes), shards, splits))
+        weights = jax.tree.map(functools.partial(_whole, axes), shards, splits)
+        return function(per_token, jax.tree.map(_gathered_p.bind, weights) if is_split else weights)
 
     names = names_in(itertools.chain(*jax.tree.leaves(splits)))
-    if any(jax.lax.axis_size(name) > 1 for name in names):
-        return jax.checkpoint(run, policy=_KEEP_ACTIVATIONS)(per_token, shards)
-    return run(per_token, shards)
+    is_split = any(jax.lax.axis_size(name) > 1 for name in names)
+    return (jax.checkpoint(run, policy=_KEEP_ACTIVATIONS) if is_split else run)(per_token, shards)
 
 
 def _whole(axes: frozenset[str], shard: Array, split: PartitionSpec) -> Array:
@@ -83,3 +86,14 @@ def _whole(axes: frozenset[str], shard: Array, split: PartitionSpec) -> Array:
     differentiable = jax.custom_jvp(gather)
     differentiable.defjvp(with_wide_tangent)
     return differentiable(shard)
+
+
+# The identity. Where a caller's `jax.checkpoint` repeats the forward pass, the backward pass comes
+# next. So there it gives the weights a name by which they are kept, and not gathered a third time.
+_gathered_p = Primitive("moe_jax_gathered")
+_gathered_p.def_abstract_eval(lambda aval: aval)
+_gathered_p.def_impl(lambda array: array)
+mlir.register_lowering(_gathered_p, lambda _, array: [array])
+ad.defjvp(_gathered_p, lambda tangent, _: tangent)
+batching.defvectorized(_gathered_p)
+name_when_recomputed(_gathered_p, _REGATHERED)

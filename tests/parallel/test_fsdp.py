@@ -101,6 +101,23 @@ def test_weights_are_cast_then_gathered_for_each_pass_and_summed_in_float32(call
     assert sum(a.size * a.dtype.itemsize for a in kept) < 3 * layer.experts.w2.nbytes
 
 
+@pytest.mark.parametrize("backend", ["xla", STAND_IN])
+def test_a_checkpoint_around_the_layer_adds_no_gather(backend):
+    mesh, layer = make_mesh(AUTO, fsdp=2, expert=4), mixed_precision()
+    run = functools.partial(expert_parallel, mesh=mesh, backend=backend, **FSDP)
+    step = jax.value_and_grad(jax.checkpoint(loss_of(run, layer)), (0, 1))
+    found = lowered_collectives(step, *layer[::2])
+    assert sum(kind == "all_gather" for kind, *_ in found) == 2 * 2
+
+
+def test_on_automatic_axes_the_compiler_gathers_weights_after_their_cast():
+    mesh, layer = make_mesh(AUTO, fsdp=8), mixed_precision()
+    x, _, experts = lay_out(layer._replace(x=layer.x.astype("float16")), mesh, **FSDP)
+    loss = loss_of(functools.partial(fused_moe, backend="reference"), layer)
+    compiled = jax.jit(jax.value_and_grad(loss, (0, 1))).lower(x, experts).compile()
+    assert {c.dtype for c in collectives(compiled) if c.kind == "all-gather"} == {"f16"}
+
+
 def test_gradients_of_weights_that_are_not_split_are_summed_in_float32():
     mesh, layer = make_mesh(AUTO, data=8), mixed_precision()
     with jax.set_mesh(mesh):
