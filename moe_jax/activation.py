@@ -9,6 +9,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from moe_jax.formula import Function, check_elementwise
+
 _NAMES = ("silu", "gelu", "gelu_tanh", "relu2")
 
 
@@ -18,7 +20,8 @@ class Activation:
     """An expert's nonlinearity: f(G)·U from gate G and up U, or f(h) if not gated.
 
     Attributes:
-        name: f, one of "silu", "gelu" (the erf form), "gelu_tanh" and "relu2".
+        name: f, one of "silu", "gelu" (the erf form), "gelu_tanh" and "relu2", or an elementwise
+            JAX function of float32 arrays. A new function object is compiled anew, as by `jit`.
         gated: whether the first product has a gate half and an up half.
         alpha: with `limit`, gpt-oss's form G′·σ(alpha·G′)·(U′ + 1), where G′ = min(G, limit).
         limit: clips U to U′ in ±limit and caps the gate, as `clamp` says. Gated silu only.
@@ -26,7 +29,7 @@ class Activation:
         softcaps: (a, b) give a·tanh(G/a)·σ(G)·b·tanh(U/b), as in Kimi-K3. Gated silu only.
     """
 
-    name: str = "silu"
+    name: str | Function = "silu"
     _: dataclasses.KW_ONLY
     gated: bool = True
     alpha: float | None = None
@@ -35,8 +38,13 @@ class Activation:
     softcaps: tuple[float, float] | None = None
 
     def __post_init__(self) -> None:
-        if self.name not in _NAMES:
-            raise ValueError(f"Unknown activation {self.name!r}. Known: {', '.join(_NAMES)}.")
+        if callable(self.name):
+            check_elementwise(self.name)
+        elif self.name not in _NAMES:
+            raise ValueError(
+                f"Unknown activation {self.name!r}. Known: {', '.join(_NAMES)}. "
+                "For another, pass a JAX function."
+            )
         if self.clamp not in ("after", "before"):
             raise ValueError(f"clamp={self.clamp!r} must be 'after' or 'before'.")
         if self.softcaps is not None:
@@ -59,8 +67,11 @@ class Activation:
             raise ValueError(f"softcaps={caps} needs gated silu with no limit.")
 
 
-def as_activation(activation: str | Activation) -> Activation:
-    """A bare name means its gated form."""
+ActivationLike = str | Function | Activation
+
+
+def as_activation(activation: ActivationLike) -> Activation:
+    """A bare name or function means its gated form."""
     return activation if isinstance(activation, Activation) else Activation(activation)
 
 
@@ -69,6 +80,7 @@ class Curves(NamedTuple):
 
     sigmoid: Callable[[Array], Array] = jax.nn.sigmoid
     erf: Callable[[Array], Array] = jax.lax.erf
+    own: Callable[[Function, Array], Array] = lambda function, h: function(h).astype(h.dtype)
 
 
 def activate(
@@ -98,7 +110,9 @@ def _at_most(value: Array, limit: float) -> Array:
     return jnp.where(value > limit, limit, value)
 
 
-def _nonlinearity(name: str, h: Array, curves: Curves) -> Array:
+def _nonlinearity(name: str | Function, h: Array, curves: Curves) -> Array:
+    if callable(name):
+        return curves.own(name, h)
     if name == "silu":
         return h * curves.sigmoid(h)
     if name == "gelu":

@@ -65,6 +65,20 @@ def device_count(lowering_context: Any) -> int:
     return getattr(lowering_context.module_context.axis_context, "num_devices", 1)
 
 
+def define_transpose_with_accumulators(primitive: Primitive, rule: Callable[..., None]) -> None:
+    """`rule(cotangent, *operands)` then gets an accumulator for each linear operand."""
+    from jax._src.interpreters.ad import fancy_transposes
+
+    fancy_transposes[primitive] = rule
+
+
+def gradient_ref(accumulator: Any) -> Any:
+    """The ref in which a gradient is being summed, if the caller gave one."""
+    from jax._src.interpreters.ad import RefAccum
+
+    return accumulator.ref if isinstance(accumulator, RefAccum) else None
+
+
 def interpreting() -> bool:
     """Whether kernels traced now will run in Pallas's interpreter."""
     from jax._src import config
@@ -90,12 +104,19 @@ def store_despite_conflicts(ref: Any, value: Array) -> None:
         ref[...] = value
 
 
-def without_state(function: Callable[[], Any]) -> Any:
-    """Call a function that makes refs of its own. Transforms around it then see a pure one."""
+def without_state(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Call a function that makes refs of its own. Transforms around it then see a pure one.
+
+    Pallas takes no ref that varies over a mesh, so the results are not said to vary.
+    """
+    from jax._src import config
     from jax._src.state.discharge import discharge_state
 
-    stateful, shapes = jax.make_jaxpr(function, return_shape=True)()
-    return jax.tree.unflatten(jax.tree.structure(shapes), jaxpr_as_fun(discharge_state(stateful))())
+    shapes = jax.tree.map(lambda array: jax.ShapeDtypeStruct(array.shape, array.dtype), arguments)
+    with config._check_vma(False):
+        stateful, results = jax.make_jaxpr(function, return_shape=True)(*shapes)
+        leaves = jaxpr_as_fun(discharge_state(stateful))(*jax.tree.leaves(arguments))
+    return jax.tree.unflatten(jax.tree.structure(results), leaves)
 
 
 def tensor_map(launch_context: Any, ref: Any, box: tuple[int, ...], swizzle: int | None) -> Any:

@@ -3,14 +3,23 @@
 import dataclasses
 import functools
 import math
-from typing import cast
 
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array
 
-from moe_jax.experts import Experts, Matrices, check_experts, check_fit, is_plain_float
+from moe_jax.experts import (
+    Experts,
+    Matrices,
+    check_experts,
+    check_fit,
+    in_standard_form,
+    is_pair,
+    is_plain_float,
+    map_matrices,
+    masters_of,
+)
 from moe_jax.quant.array import (
     QuantizedArray,
     splits_of_codes,
@@ -35,8 +44,8 @@ def quantize(
 ) -> Experts:
     """Round w13 and w2 to the nearest values of a scheme. Biases stay as they are.
 
-    Gated w13 comes back as [E, 2, I, H], and gate and up never share a scale. Experts that are
-    split over a mesh stay split.
+    Whatever the layout, gated w13 comes back as [E, 2, I, H] and w2 as [E, H, I]. Gate and up never
+    share a scale. Experts that are split over a mesh stay split.
 
     Args:
         scheme: "fp8_tensor", "fp8_channel", "fp8_block", "int8_channel", "int8_block", "int4_w4a8"
@@ -49,7 +58,7 @@ def quantize(
             largest magnitude expected divided by 448. None scales every call by its own.
     """
     check_experts(experts)
-    if isinstance(experts.w13, QuantizedArray) or isinstance(experts.w2, QuantizedArray):
+    if experts.scheme is not None:
         raise TypeError("The experts are quantised already. To change scheme, `dequantize` first.")
     experts = _in_stored_form(experts)
 
@@ -64,7 +73,7 @@ def quantize(
         if not isinstance(input_scales, tuple | list) or len(input_scales) != 2:
             raise ValueError(f"input_scales must be a pair, for w13 and w2, not {input_scales!r}.")
         pair = list(map(with_input_scale, pair, input_scales))
-    w13, w2 = map(with_source, pair, cast(list[Array], [experts.w13, experts.w2]))
+    w13, w2 = map(with_source, pair, [experts.w13, experts.w2])
     return Experts(w13, w2, experts.b13, experts.b2)
 
 
@@ -76,8 +85,8 @@ def dequantize(experts: Experts, dtype: DTypeLike = jnp.float32) -> Experts:
     if not is_plain_float(dtype):
         raise TypeError(f"dtype is {jnp.dtype(dtype)}; it must be a float of 16 bits or more.")
     check_experts(experts)
-    w13, w2 = (_to_dense(matrices, jnp.dtype(dtype)) for matrices in (experts.w13, experts.w2))
-    return _in_stored_form(dataclasses.replace(experts, w13=w13, w2=w2))
+    to_dense = functools.partial(_to_dense, dtype=jnp.dtype(dtype))
+    return _in_stored_form(map_matrices(to_dense, masters_of(experts)))
 
 
 def _to_dense(matrices: Matrices, dtype: jnp.dtype) -> Array:
@@ -94,10 +103,12 @@ def _expanded(matrices: QuantizedArray, dtype: jnp.dtype) -> Array:
 
 def _in_stored_form(experts: Experts) -> Experts:
     """Checked float experts, with w13 as [E, 2, I, H] if its size says gated, or else [E, I, H]."""
-    gated = math.prod(experts.w13.shape) != math.prod(experts.w2.shape)
-    check_fit(jnp.empty((0, *experts.w2.shape[1:2])), experts, gated=gated)
+    gated = is_pair(experts.w13) or math.prod(experts.w13.shape) != math.prod(experts.w2.shape)
+    width = experts.w2.shape[1:2] if experts.layout == "out_in" else experts.w2.shape[-1:]
+    check_fit(jnp.empty((0, *width)), experts, gated=gated)
+    experts = in_standard_form(masters_of(experts), gated=gated)
     count, hidden, inner = experts.w2.shape
     form = (count, 2, inner) if gated else (count, inner)
     b13 = None if experts.b13 is None else reshape_rows(experts.b13, form, BIAS)
-    w13 = reshape_rows(cast(Array, experts.w13), (*form, hidden))
+    w13 = reshape_rows(experts.w13, (*form, hidden))
     return dataclasses.replace(experts, w13=w13, b13=b13)

@@ -9,14 +9,34 @@ from tests.layers import Layer, random_layer
 QWEN = (2048, 768, 128, 8)
 
 
-def abstract_layer(tokens, hidden, inner, experts, k, *, dtype="bfloat16", parts=2, bias=False):
-    shapes = [(experts, parts, inner, hidden), (experts, hidden, inner)]
-    shapes += [(experts, parts, inner), (experts, hidden)] * bias
+def abstract_layer(
+    tokens,
+    hidden,
+    inner,
+    experts,
+    k,
+    *,
+    dtype="bfloat16",
+    parts=2,
+    bias=False,
+    form="",
+    masters=False,
+):
+    def of(*shape):
+        return jax.ShapeDtypeStruct((experts, *shape), "float32" if masters else dtype)
+
+    if "in_out" in form:
+        w13 = (of(hidden, inner),) * 2 if "pair" in form else of(hidden, parts * inner)
+        w2 = of(inner, hidden)
+    else:
+        w13 = (of(inner, hidden),) * 2 if "pair" in form else of(parts, inner, hidden)
+        w2 = of(hidden, inner)
+    biases = [of(parts, inner), of(hidden)] * bias
     routing = (jax.ShapeDtypeStruct((tokens, k), kind) for kind in ("int32", "float32"))
     return Layer(
         jax.ShapeDtypeStruct((tokens, hidden), dtype),
         Routing(*routing),
-        Experts(*(jax.ShapeDtypeStruct(shape, dtype) for shape in shapes)),
+        Experts(w13, w2, *biases, layout="in_out" if "in_out" in form else "out_in"),
     )
 
 

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from moe_jax import Activation, Experts, Routing, fused_moe
+from moe_jax.experts import arrays_of
 
 TOLERANCE = {"float32": 1e-4, "float16": 4e-3, "bfloat16": 2e-2}
 
@@ -24,6 +25,20 @@ ACTIVATIONS = {
     "plain_silu": Activation(gated=False),
     "plain_gelu": Activation("gelu", gated=False),
     "plain_relu2": Activation("relu2", gated=False),
+}
+
+
+_IN_JAX = (
+    "relu relu6 elu selu celu leaky_relu softplus squareplus sparse_plus soft_sign mish silu gelu"
+)
+_IN_JAX += " log_sigmoid hard_silu hard_tanh identity"
+OWN_FUNCTIONS = {name: getattr(jax.nn, name) for name in _IN_JAX.split()} | {
+    "exact gelu": functools.partial(jax.nn.gelu, approximate=False),
+    "snake": lambda h: h + jnp.sin(h) ** 2 + jnp.cos(2 * h) / 4,
+    "powers": lambda h: h**3 / 9 + h**2.0 + jnp.abs(h) ** 1.5 + (1 + jnp.square(h)) ** -2,
+    "inverse root": lambda h: h * jax.lax.rsqrt(1 + h * h) + jnp.exp2(-jnp.abs(h)),
+    "window": lambda h: jnp.where((h > -1) & ~(h >= 2) | (h == 5), h, jnp.sign(h)) * (h != 0),
+    "clamp": lambda h: jax.lax.clamp(-1.0, h, 2.0) * jax.lax.stop_gradient(jnp.tanh(h)),
 }
 
 
@@ -61,6 +76,28 @@ def random_layer(
     return Layer(normal(6, (*leading, hidden), dtype), Routing(ids, weights), Experts(*arrays))
 
 
+FORMS = ["pair", "in_out", "in_out pair", "in_out parts"]
+
+
+def in_form(arrays, form):
+    """w13 [E, 2, I, H], w2 and any b13, by name, as a trainer may keep them."""
+    w13, w2, b13 = arrays["w13"], arrays["w2"], arrays.get("b13")
+    w13 = w13[:, None] if w13.ndim == 3 else w13
+    if "in_out" in form:
+        w13, w2 = np.swapaxes(w13, 2, 3), np.swapaxes(w2, 1, 2)
+    parts = [w13[:, part] for part in range(w13.shape[1])]
+    if "pair" in form:
+        changed = {"w13": tuple(parts)} | ({} if b13 is None else {"b13": (b13[:, 0], b13[:, 1])})
+    else:
+        changed = {"w13": np.stack(parts, 2) if "parts" in form else np.concatenate(parts, 2)}
+    return arrays | changed | {"w2": w2}
+
+
+def experts_in_form(experts, form):
+    arrays = in_form(arrays_of(jax.device_get(experts)), form)
+    return Experts(**arrays, layout="in_out" if "in_out" in form else "out_in")
+
+
 def in_float32(tree):
     def widen(array):
         return array.astype("float32") if jnp.issubdtype(array.dtype, jnp.floating) else array
@@ -83,8 +120,23 @@ def _with_gradients(layer, dy, options):
 
     y, pull_back = jax.vjp(run, layer.x, layer.routing.weights, layer.experts)
     dx, dweights, dexperts = pull_back(dy.astype(y.dtype))
-    named = {"y": y, "x": dx, "weights": dweights, **vars(dexperts)}
+    named = {"y": y, "x": dx, "weights": dweights, **arrays_of(dexperts)}
     return {name: array for name, array in named.items() if array is not None}
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2, 3))
+def summed_gradients(layer, count, activation, backend, start=0.0):
+    """`start` plus `count` times the experts' gradients, summed in refs as the manual shows."""
+    x, routing, experts = layer
+    sums = jax.tree.map(lambda array: jax.new_ref(jnp.full_like(array, start)), experts)
+    run = functools.partial(fused_moe, x, routing, activation=activation, backend=backend)
+
+    def micro_batch(*_):
+        y, pull_back = jax.vjp(run, experts)
+        pull_back.with_refs(sums)(jnp.zeros_like(y) + normal(7, y.shape, "bfloat16"))
+
+    jax.lax.fori_loop(0, count, micro_batch, None)
+    return jax.tree.map(jax.freeze, sums)
 
 
 def relative_error(actual, expected):
@@ -100,10 +152,12 @@ def assert_close(actual, expected, tolerance):
     assert all(error <= tolerance for error in jax.tree.leaves(errors)), errors
 
 
-def assert_conforms(layer, **options):
-    """The output and all gradients are the float32 reference's, in the inputs' dtypes."""
-    actual = with_gradients(layer, **options)
+def assert_conforms(layer, form=None, **options):
+    """The output and all gradients are the float32 reference's, in the inputs' dtypes and form."""
+    given = layer._replace(experts=experts_in_form(layer.experts, form)) if form else layer
+    actual = with_gradients(given, **options)
     expected = with_gradients(in_float32(layer), **options | {"backend": "reference", "fuse": True})
+    expected = in_form(jax.device_get(expected), form) if form else expected
     assert_close(actual, expected, TOLERANCE[layer.x.dtype.name])
     assert actual["y"].dtype == actual["x"].dtype == layer.x.dtype
     assert actual["w2"].dtype == layer.experts.w2.dtype

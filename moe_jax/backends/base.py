@@ -92,7 +92,7 @@ class WeightGradient(Protocol):
         """For each group, its rows of lhs, transposed, times its rows of rhs."""
 
 
-# The whole layer on x [T, H] and routing [T, k], with the experts as `in_parts` gives them.
+# The whole layer on x [T, H] and routing [T, k], with the experts `in_standard_form`.
 Layer = Callable[[Array, Routing, Experts, Options], Array]
 
 
@@ -166,6 +166,42 @@ class Steps(Protocol):
         self, rows: Float[Array, "n N"], source: Float[Array, "_ H"], order: Order, transpose: bool
     ) -> Float[Array, "E N H"]:
         """For each expert, its rows transposed times its source; [E, H, N] with `transpose`."""
+
+
+@runtime_checkable
+class InPlaceSteps(Steps, Protocol):
+    """Steps that take a trainer's weights as they lie. For others, the runner copies them.
+
+    `sort` and `up` get the experts as `in_parts` gives them: in either layout, and w13 perhaps as
+    a pair. `project` may get a pair too, each for half of the rows' columns. The activation may be
+    any function that has a `Formula`.
+    """
+
+    def hidden_gradient(
+        self,
+        source: Float[Array, "_ H"],
+        order: Order,
+        w2: Float[Array, "E H I"],
+        hidden: Float[Array, "parts n I"],
+        weights: Float[Array, "T k"],
+        options: Options,
+        keep_scaled: bool,
+        transpose: bool = False,
+    ) -> HiddenGradient:
+        """With `transpose`, w2 is [E, I, H]."""
+
+    def wgrad(
+        self,
+        rows: Float[Array, "n N"],
+        source: Float[Array, "_ H"],
+        order: Order,
+        transpose: bool,
+        outs: Sequence[Array | jax.ShapeDtypeStruct],
+    ) -> Sequence[Array]:
+        """`outer`, cut along N into equal parts, in the dtype of `outs`: the rows', or float32.
+
+        Those are all shapes, or all arrays to which the parts are added.
+        """
 
 
 @runtime_checkable

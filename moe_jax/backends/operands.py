@@ -1,13 +1,13 @@
 """The two operands of a grouped GEMM, as both GPU backends' kernels take them."""
 
 import dataclasses
-from typing import Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Float32, Int, Shaped
 
-from moe_jax.experts import Matrices, scheme_of
+from moe_jax.experts import Layout, Matrices, members_of, scheme_of
 from moe_jax.quant.activations import quantize_rows
 from moe_jax.quant.array import QuantizedArray
 from moe_jax.quant.blocks import pad_to_blocks
@@ -50,20 +50,29 @@ class Weights:
     """Each expert's matrices, and how they lie.
 
     Attributes:
-        layout: "out_in" for [E, parts, N, K], which is K-major. "in_out" for [E, K, N], which is
-            N-major, and never quantised.
+        arrays: one, or a pair of floats with one part each.
+        layout: "out_in" for [E, parts, N, K], which is K-major. "in_out" for [E, K, parts, N],
+            which is N-major, and never quantised.
+        splits_k: whether a pair is the two halves of K. Otherwise it is the two parts.
     """
 
-    matrices: Matrices
-    layout: Literal["out_in", "in_out"]
+    arrays: tuple[Matrices, ...]
+    layout: Layout
+    splits_k: bool = False
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """(E, parts, N, K), whatever the layout."""
-        if self.layout == "out_in":
-            return self.matrices.shape
-        count, inputs, outputs = self.matrices.shape
-        return count, 1, outputs, inputs
+        """(E, parts, N, K) of the whole, whatever the layout."""
+        count, *sides = self.arrays[0].shape
+        parts, outputs, inputs = sides if self.layout == "out_in" else (*sides[1:], sides[0])
+        if self.splits_k:
+            return count, parts, outputs, inputs * len(self.arrays)
+        return count, parts * len(self.arrays), outputs, inputs
+
+    @property
+    def k_spans(self) -> int:
+        """How many arrays K runs through."""
+        return len(self.arrays) if self.splits_k else 1
 
     @property
     def experts(self) -> int:
@@ -71,32 +80,53 @@ class Weights:
 
     @property
     def scheme(self) -> str | None:
-        return scheme_of(self.matrices)
+        return scheme_of(self.arrays)
 
     @property
     def data(self) -> Array:
-        return data_of(self.matrices)
+        return data_of(self.arrays)
 
     @property
     def quantized(self) -> QuantizedArray:
-        assert isinstance(self.matrices, QuantizedArray)
-        return self.matrices
+        (matrices,) = self.arrays
+        assert isinstance(matrices, QuantizedArray)
+        return matrices
 
     @property
     def needs_8_bit_rows(self) -> bool:
-        return isinstance(self.matrices, QuantizedArray) and self.matrices.rounds_activations
+        return self.scheme is not None and self.quantized.rounds_activations
 
 
-def data_of(matrices: Matrices) -> Array:
-    """The floats, or the codes without their scales."""
-    return matrices.data if isinstance(matrices, QuantizedArray) else matrices
+def data_of(matrices: Any) -> Array:
+    """The floats, or the codes without their scales. Of a pair, the first's."""
+    first = members_of(matrices)[0]
+    return first.data if isinstance(first, QuantizedArray) else first
 
 
-def as_weights(matrices: Matrices, *, transpose: bool) -> Weights:
-    """From the protocol's [E, K, N], or with `transpose` [E, N, K] or [E, parts, N, K]."""
-    if transpose and matrices.ndim == 3:
-        matrices = jax.tree.map(lambda leaf: leaf[:, None], matrices)
-    return Weights(matrices, "out_in" if transpose else "in_out")
+def as_weights(matrices: Any, *, transpose: bool, splits_k: bool = False) -> Weights:
+    """From the protocol's [E, K, N], or with `transpose` [E, N, K], or a pair of those.
+
+    They may have an axis of parts before N already.
+    """
+
+    def with_parts(member: Matrices) -> Matrices:
+        axis = 1 if transpose else 2
+        return (
+            member if member.ndim == 4 else jax.tree.map(lambda a: jnp.expand_dims(a, axis), member)
+        )
+
+    arrays = tuple(map(with_parts, members_of(matrices)))
+    return Weights(arrays, "out_in" if transpose else "in_out", splits_k)
+
+
+def wgrad_type(
+    experts: int, rows: Array, source: Array, transpose: bool, dtype: jnp.dtype | None = None
+) -> jax.ShapeDtypeStruct:
+    """Of each expert's `rows` transposed times its `source`. By default in the rows' dtype."""
+    sides = rows.shape[1], source.shape[1]
+    return jax.ShapeDtypeStruct(
+        (experts, *(sides[::-1] if transpose else sides)), dtype or rows.dtype
+    )
 
 
 def quantize_with_xla(

@@ -76,7 +76,7 @@ def _activate(activation: Activation, h: Float[Array, "parts ..."]) -> Array:
         "gelu_tanh": functools.partial(jax.nn.gelu, approximate=True),
         "relu2": lambda h: jax.nn.relu(h) ** 2,
     }
-    function = functions[activation.name]
+    function = activation.name if callable(activation.name) else functions[activation.name]
     if not activation.gated:
         return function(h[0])
     gate, up, limit = h[0], h[1], activation.limit

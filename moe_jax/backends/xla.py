@@ -7,7 +7,7 @@ either mode and to any order.
 
 import functools
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +16,7 @@ from jaxtyping import Array, Float, Int
 from moe_jax.activation import activate
 from moe_jax.backends.base import Backend, Options, layer_precision
 from moe_jax.device import device_of
-from moe_jax.experts import Experts, Matrices, as_dense, without_bare_fp8
+from moe_jax.experts import Experts, Matrices, as_dense, is_pair, without_bare_fp8
 from moe_jax.plan import (
     Plan,
     balanced_block_size,
@@ -42,18 +42,23 @@ Weights = TypeVar("Weights")
 def xla_layer(
     x: Float[Array, "T H"], routing: Routing, experts: Experts, options: Options
 ) -> Array:
-    plan = _plan(routing.ids, len(experts.w2))
+    """The experts are as `in_parts` gives them. One at a time is brought to [outputs, inputs]."""
+    plan, is_in_out = _plan(routing.ids, len(experts.w2)), experts.layout == "in_out"
     affine = functools.partial(_affine, dtype=x.dtype, precision=layer_precision(x.dtype))
 
-    def up(block: tuple[Array, Array | None], expert: tuple[Matrices, Array | None]) -> Array:
+    def up(block: tuple[Array, Array | None], expert: tuple[Any, Array | None]) -> Array:
         rows, weights = block
-        h = affine(rows, *expert)  # [B, parts, I]
+        w13, b13 = expert
+        if is_pair(w13):
+            w13 = jnp.stack(w13, axis=1 if is_in_out else 0)
+        h = affine(rows, jnp.moveaxis(w13, 0, -1) if is_in_out else w13, b13)  # [B, parts, I]
         if weights is not None:
             h *= weights[:, None, None].astype(h.dtype)
         return activate(options.activation, jnp.unstack(h, axis=1)).astype(x.dtype)
 
-    def down(rows: Array, expert: tuple[Matrices, Array | None]) -> Array:
-        return affine(rows, *expert).astype(x.dtype)
+    def down(rows: Array, expert: tuple[Any, Array | None]) -> Array:
+        w2, b2 = expert
+        return affine(rows, w2.T if is_in_out else w2, b2).astype(x.dtype)
 
     on_input = options.weight_on_input
     row_weights = take_rows(routing.weights.ravel(), plan.row_slots) if on_input else None

@@ -10,7 +10,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import AbstractMesh, Mesh, PartitionSpec
 from jaxtyping import Array, Float, Int
 
-from moe_jax.activation import Activation, as_activation
+from moe_jax.activation import ActivationLike, as_activation
 from moe_jax.backends.base import Options
 from moe_jax.experts import Experts, cast_matrices, check_fit, in_parts
 from moe_jax.exporting import check_static_shape, register_record
@@ -74,7 +74,7 @@ def expert_parallel(
     fsdp_axis: AxisNames = None,
     chunks: int = 1,
     placement: Placement | None = None,
-    activation: str | Activation = "silu",
+    activation: ActivationLike = "silu",
     weight_on_input: bool = False,
     combine: bool = True,
     fuse: bool = True,

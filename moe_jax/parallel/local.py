@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from moe_jax.activation import Activation
+from moe_jax.activation import ActivationLike
 from moe_jax.experts import Experts
 from moe_jax.parallel.records import CombineInput, DispatchOutput
 from moe_jax.parallel.rows import row_tokens, spread, sum_rows
@@ -17,7 +17,7 @@ def run_experts(
     dispatched: DispatchOutput,
     experts: Experts,
     *,
-    activation: str | Activation = "silu",
+    activation: ActivationLike = "silu",
     combine: bool = True,
     fuse: bool = True,
     backend: str = "auto",

@@ -19,7 +19,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from moe_jax.experts import Experts, Matrices
+from moe_jax.experts import Experts, Matrices, map_matrices, members_of, sizes_of
 from moe_jax.quant.array import QuantizedArray, leaf_axes
 from moe_jax.quant.packing import TILE
 
@@ -47,9 +47,13 @@ class Form:
 def forms_of(experts: Experts) -> Any:
     """The same tree, with each array's `Form` in its place."""
 
+    def of_floats(array: Array, side: int) -> Form:
+        axes = (-2, -1) if experts.layout == "out_in" else (-1, 1 - array.ndim)  # N's and K's.
+        return Form(axes[side], (axes[1 - side],), is_large=True)
+
     def of_matrices(matrices: Matrices, side: int) -> Any:
         if not isinstance(matrices, QuantizedArray):
-            return Form(side - 2, (-1 - side,), is_large=True)
+            return jax.tree.map(lambda array: of_floats(array, side), matrices)
         forms: dict[str, Any] = {}
         for name, sides in leaf_axes(matrices).items():
             inner, hidden = sides[side], sides[1 - side]
@@ -63,9 +67,12 @@ def forms_of(experts: Experts) -> Any:
                 forms[name] = Form(inner, others, is_large=name == "data")
         return dataclasses.replace(matrices, **forms)
 
-    b13: Any = None if experts.b13 is None else Form(-1, ())
+    b13 = jax.tree.map(lambda _: Form(-1, ()), experts.b13)
     b2: Any = None if experts.b2 is None else Form(None, (-1,))
-    return Experts(of_matrices(experts.w13, _OUTPUTS), of_matrices(experts.w2, _INPUTS), b13, b2)
+    w13 = map_matrices(lambda matrices: of_matrices(matrices, _OUTPUTS), experts).w13
+    return dataclasses.replace(
+        experts, w13=w13, w2=of_matrices(experts.w2, _INPUTS), b13=b13, b2=b2
+    )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -90,8 +97,8 @@ class Cut:
 
 
 def cut_of(experts: Experts, ways: int) -> Cut:
-    inner = experts.w2.shape[-1]
-    share, pair = inner // ways, (experts.w13, experts.w2)
+    inner = sizes_of(experts)[2]
+    share, pair = inner // ways, (members_of(experts.w13)[0], experts.w2)
     if ways == 1:
         return Cut("exact", ways, share)
     quantized = [(m, side) for side, m in enumerate(pair) if isinstance(m, QuantizedArray)]
@@ -100,9 +107,10 @@ def cut_of(experts: Experts, ways: int) -> Cut:
             f"The intermediate size {inner} does not divide among the {ways} devices of the "
             "tensor axis. Pass tensor_axis=None to keep it whole."
         )
-    if experts.w13.shape[-2] != inner:
+    if pair[0].shape[-2 if experts.layout == "out_in" else -1] != inner:
+        form = "[E, 2, I, H]" if experts.layout == "out_in" else "[E, H, 2, I]"
         raise ValueError(
-            f"w13 has shape {experts.w13.shape}, but only [E, 2, I, H] can be split along I."
+            f"w13 has shape {pair[0].shape}, but only {form} or a pair can be split along I."
         )
     step = math.lcm(*((TILE if m.is_packed else _W8A8_STEP)[side] for m, side in quantized))
     spans = [form.span for form in jax.tree.leaves(forms_of(experts)) if form.inner is not None]
@@ -160,7 +168,7 @@ def tensor_shard(shards: Experts, whole: Experts, axis: tuple[str, ...]) -> Expe
     # b2 must be added once.
     b2 = None if mine.b2 is None else jnp.where(jax.lax.axis_index(axis) == 0, mine.b2, 0)
     w13, w2 = narrowed(mine.w13, forms.w13, _OUTPUTS), narrowed(mine.w2, forms.w2, _INPUTS)
-    return Experts(w13, w2, mine.b13, b2)
+    return dataclasses.replace(mine, w13=w13, w2=w2, b2=b2)
 
 
 def _exchanged(

@@ -5,7 +5,7 @@ from typing import Any
 import jax
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
-from moe_jax.experts import Experts, check_experts
+from moe_jax.experts import Experts, check_experts, sizes_of
 from moe_jax.parallel.axes import EXPERT_AXIS, TENSOR_AXIS, Axes, find_axes
 from moe_jax.parallel.layout import experts_per_rank
 from moe_jax.parallel.tensor import Form, cut_of, forms_of
@@ -47,8 +47,9 @@ def expert_specs(experts: Experts, mesh: Mesh | AbstractMesh, axes: Axes) -> Any
             if form.is_large:
                 raise ValueError(
                     f"The {count_ways(mesh, axes.fsdp)} devices of fsdp_axis divide neither the "
-                    f"hidden size {experts.w2.shape[1]} nor each device's part of the intermediate "
-                    f"size, {cut.share}. Use fewer, and give the rest to the data or expert axis."
+                    f"hidden size {sizes_of(experts)[1]} nor each device's part of the "
+                    f"intermediate size, {cut.share}. Use fewer, and give the rest to the data or "
+                    "expert axis."
                 )
         return PartitionSpec(*splits)
 

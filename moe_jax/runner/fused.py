@@ -9,16 +9,26 @@ import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 from jaxtyping import Array, Float
 
-from moe_jax.activation import Activation, as_activation
+from moe_jax.activation import ActivationLike, as_activation
 from moe_jax.backends.base import Options
-from moe_jax.experts import Experts, cast_matrices, check_fit, in_parts, is_mixed
+from moe_jax.backends.xla import XLA
+from moe_jax.experts import (
+    Experts,
+    as_cast,
+    cast_matrices,
+    check_fit,
+    in_parts,
+    in_standard_form,
+    is_mixed,
+    map_matrices,
+)
 from moe_jax.exporting import check_static_shape
 from moe_jax.plan import check_row_count
 from moe_jax.routing.record import Routing, as_routing, checked_ids
 from moe_jax.runner.fused_vjp import fused_layer
 from moe_jax.runner.kernel_call import warn_if_lowered_for_gpu
 from moe_jax.runner.passes import Inputs
-from moe_jax.runner.registry import Selected, layer_problem, select
+from moe_jax.runner.registry import Selected, layer_problem, select, why_unfused
 from moe_jax.runner.sharding import over_tokens
 from moe_jax.runner.tuned import TileSettings, check_tiles, steps_for, usable_tiles
 from moe_jax.runner.unfused import unfused_layer
@@ -29,7 +39,7 @@ def fused_moe(
     routing: Routing,
     experts: Experts,
     *,
-    activation: str | Activation = "silu",
+    activation: ActivationLike = "silu",
     weight_on_input: bool = False,
     combine: bool = True,
     fuse: bool = True,
@@ -48,8 +58,8 @@ def fused_moe(
     Args:
         x: the tokens. Their dtype is that of the computation and of the result.
         routing: ids and weights [..., k]. A slot with an id outside [0, E) adds zero.
-        experts: the weights, which are cast to x's dtype.
-        activation: a name, or an `Activation`.
+        experts: the weights, in either layout. They are cast to x's dtype.
+        activation: a name, an elementwise JAX function, or an `Activation`.
         weight_on_input: apply w before the activation instead, as Llama 4 does.
         combine: if False, leave out the sum and return [..., k, H].
         fuse: if False, run sorting, the two products and the activation as separate stages.
@@ -65,11 +75,12 @@ def fused_moe(
     check_fit(x, experts, gated=options.activation.gated)
     _check_routing(x, routing)
     check_tiles(tiles, fuse=fuse)
-    if is_mixed(experts):  # Each matrix then runs on the kernels for its own scheme.
-        if tiles is not None:
-            warnings.warn("tiles has no effect: w13 and w2 differ in scheme.", stacklevel=2)
-        fuse, tiles = False, None
     selected = select(backend, layer_problem(x, experts), x)
+    mixed = "w13 and w2 differ in scheme" if is_mixed(experts) else None
+    if obstacle := mixed or why_unfused(selected.backend, options.activation):
+        if tiles is not None:
+            warnings.warn(f"tiles has no effect: the call is unfused, as {obstacle}.", stacklevel=2)
+        fuse, tiles = False, None
     tiles = usable_tiles(tiles, selected.backend, is_named=backend != "auto")
     return _run(x, routing, experts, options, selected, fuse, token_spec, tiles)
 
@@ -86,7 +97,7 @@ def _run(
     token_spec: PartitionSpec | None,
     tiles: TileSettings,
 ) -> Array:
-    backend = selected.backend
+    backend, gated = selected.backend, options.activation.gated
 
     def local(per_token: tuple[Array, Routing], experts: Experts) -> Array:
         x, routing = per_token
@@ -100,12 +111,15 @@ def _run(
         if fuse and (steps := steps_for(backend, tiles, inputs, options)) is not None:
             y = fused_layer(steps, selected.fallback, inputs, options)
         elif fuse and backend.layer is not None:
-            y = backend.layer(x, routing, experts, options)
+            form = in_parts if backend == XLA else in_standard_form
+            y = backend.layer(
+                x, routing, form(map_matrices(as_cast, experts), gated=gated), options
+            )
         else:
-            y = unfused_layer(selected, x, routing, experts, options)
+            y = unfused_layer(selected, x, routing, in_parts(experts, gated=gated), options)
         return y.reshape(shape)
 
-    experts = cast_matrices(in_parts(experts, gated=options.activation.gated), x.dtype)
+    experts = cast_matrices(experts, x.dtype)
     ids = (
         routing.ids if routing.ids.dtype == jnp.int32 else checked_ids(routing.ids, len(experts.w2))
     )

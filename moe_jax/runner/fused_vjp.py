@@ -8,17 +8,20 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
-from jax.custom_derivatives import custom_vjp_primal_tree_values
+from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 from jaxtyping import Array
 
-from moe_jax.backends.base import Options, Steps
+from moe_jax.backends.base import InPlaceSteps, Options, Steps
 from moe_jax.backends.xla import xla_layer
-from moe_jax.experts import Experts
+from moe_jax.experts import Experts, copies_of, in_parts, in_standard_form, masters_of
 from moe_jax.quant.schemes import is_per_tensor
 from moe_jax.routing.record import Routing
 from moe_jax.runner import passes
+from moe_jax.runner.accumulation import lend_sums
 from moe_jax.runner.kernel_call import call_kernels, reverse_mode_only
-from moe_jax.runner.passes import Inputs, Saved
+from moe_jax.runner.passes import Inputs, Saved, Sum
+
+Trained = dict[str, Any]  # What gets the gradient of "w13" and of "w2": an array, or a pair.
 
 
 @jax.tree_util.register_dataclass
@@ -30,52 +33,82 @@ class _Residuals:
 
 
 def fused_layer(steps: Steps, fallback: bool, inputs: Inputs, options: Options) -> Array:
-    """With `fallback`, XLA stands in for both passes where they are compiled for no GPU."""
-    run = functools.partial(call_kernels, fallback)
+    """With `fallback`, XLA stands in for both passes where they are compiled for no GPU.
+
+    The matrices come as the caller gave them, and are reshaped only inside the passes. So what is
+    saved is the caller's own array, which a `scan` over layers need not stack a second time.
+    """
+    run, gated = functools.partial(call_kernels, fallback), options.activation.gated
     # Kernels read quantised matrices along one axis only, so XLA carries gradients through them.
-    has_backward = inputs.experts.scheme is None
-    forward = functools.partial(passes.forward, steps, options)
+    has_backward, in_place = inputs.experts.scheme is None, isinstance(steps, InPlaceSteps)
+
+    def shaped(inputs: Inputs) -> Inputs:
+        return inputs._replace(experts=in_parts(inputs.experts, gated=gated))
+
+    def forward(keep_hidden: bool, inputs: Inputs) -> tuple[Array, Saved]:
+        return passes.forward(steps, options, keep_hidden, shaped(inputs))
 
     def by_xla(inputs: Inputs) -> Array:
-        return xla_layer(*inputs, options)
+        return xla_layer(*shaped(inputs), options)
 
     def forward_by_xla(inputs: Inputs) -> tuple[Array, Saved]:
         unused = jax.eval_shape(functools.partial(forward, has_backward), inputs)[1]
         return by_xla(inputs), jax.tree.map(lambda a: jnp.zeros(a.shape, a.dtype), unused)
 
-    def backward_by_xla(wanted: frozenset[str], inputs: Inputs, _: Saved, dy: Array) -> Any:
-        grads = _by_name(jax.vjp(by_xla, inputs)[1](dy)[0])
-        return {name: grads[name] for name in wanted}
-
     def infer(inputs: Inputs) -> Array:
         return run(lambda inputs: forward(False, inputs)[0], by_xla, inputs)
 
-    def train(primals: Any) -> tuple[Array, _Residuals]:
-        inputs = custom_vjp_primal_tree_values(primals)
+    def train(primals: Any, trained: Any) -> tuple[tuple[Array, Trained], _Residuals]:
+        wanted = _perturbed(_by_name(primals) | trained)
+        inputs, trained = custom_vjp_primal_tree_values((primals, trained))
         y, (order, hidden) = run(functools.partial(forward, has_backward), forward_by_xla, inputs)
         saved = Saved(_named(order, "moe_plan"), _named(hidden, "moe_hidden"))
-        return y, _Residuals(inputs, saved, _perturbed(primals))
+        return (y, trained), _Residuals(inputs, saved, wanted)
 
-    def pull_back(residuals: _Residuals, dy: Array) -> tuple[Inputs]:
-        arguments = residuals.inputs, residuals.saved, dy
-        spare = functools.partial(backward_by_xla, residuals.wanted)
-        kernels = functools.partial(passes.backward, steps, options, residuals.wanted)
+    def pull_back(residuals: _Residuals, cotangents: Any) -> tuple[Inputs, Trained]:
+        (dy, returned), wanted = cotangents, residuals.wanted
+        dy = jnp.zeros(dy.shape, dy.dtype) if isinstance(dy, SymbolicZero) else dy
+        # Only arrays can be a kernel's operands. A sum that has not begun is known by its type.
+        arrays = jax.tree.map(lambda it: None if isinstance(it, SymbolicZero) else it, returned)
+
+        def sums(arrays: Trained) -> dict[str, Any]:
+            return jax.tree.map(lambda it, array: Sum(it.shape, it.dtype, array), returned, arrays)
+
+        def kernels(inputs: Inputs, saved: Saved, dy: Array, arrays: Trained) -> Any:
+            return passes.backward(steps, options, wanted, shaped(inputs), saved, dy, sums(arrays))
+
+        def spare(inputs: Inputs, _: Saved, dy: Array, arrays: Trained) -> Any:
+            grads = _by_name(jax.vjp(by_xla, inputs)[1](dy)[0])
+            for name, totals in sums(arrays).items():
+                grads[name] = jax.tree.map(Sum.plus, totals, grads[name])
+            return {name: grads[name] for name in wanted}
+
+        arguments = residuals.inputs, residuals.saved, dy, arrays
         grad: Any = (run(kernels, spare, *arguments) if has_backward else spare(*arguments)).get
-        dexperts = Experts(grad("w13"), grad("w2"), grad("b13"), grad("b2"))
-        return (Inputs(grad("x"), Routing(grad("ids"), grad("weights")), dexperts),)
+        only_read: Any = None  # The matrices' gradients go to `trained`.
+        dexperts = Experts(only_read, only_read, grad("b13"), grad("b2"), layout=layout)
+        dinputs = Inputs(grad("x"), Routing(grad("ids"), grad("weights")), dexperts)
+        return dinputs, {name: grad(name) for name in returned}
 
-    layer = jax.custom_vjp(lambda inputs: _merging_under_vmap(infer)(inputs))
+    experts = inputs.experts if in_place else in_standard_form(inputs.experts, gated=gated)
+    experts = dataclasses.replace(experts, b13=in_parts(experts, gated=gated).b13)
+    masters, layout = masters_of(experts), experts.layout
+    trained = {"w13": masters.w13, "w2": masters.w2} if has_backward else {}
+    layer = jax.custom_vjp(lambda inputs, trained: (_merging_under_vmap(infer)(inputs), trained))
     layer.defvjp(train, pull_back, symbolic_zeros=True)
-    return layer(reverse_mode_only(inputs))
+    y, returned = layer(*reverse_mode_only((inputs._replace(experts=copies_of(experts)), trained)))
+    return lend_sums(y, returned, trained) if in_place else y
 
 
 def _by_name(inputs: Inputs) -> dict[str, Any]:
-    return {"x": inputs.x, "weights": inputs.routing.weights, **vars(inputs.experts)}
+    x, routing, experts = inputs
+    matrices = {} if experts.scheme else {"w13": experts.w13, "w2": experts.w2}
+    return {"x": x, "weights": routing.weights, "b13": experts.b13, "b2": experts.b2, **matrices}
 
 
-def _perturbed(primals: Any) -> frozenset[str]:
+def _perturbed(primals: dict[str, Any]) -> frozenset[str]:
     """The names of the inputs whose gradients the caller asked for."""
-    leaves = {name: jax.tree.leaves(tree) for name, tree in _by_name(primals).items()}
+    leaves = {name: jax.tree.leaves(tree) for name, tree in primals.items()}
     return frozenset(name for name in leaves if any(leaf.perturbed for leaf in leaves[name]))
 
 

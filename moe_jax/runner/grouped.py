@@ -11,7 +11,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
-from moe_jax.activation import Activation, as_activation
+from moe_jax.activation import Activation, ActivationLike, as_activation
 from moe_jax.backends.base import Problem
 from moe_jax.experts import Experts, cast_matrices, check_fit, in_parts
 from moe_jax.exporting import check_static_shape
@@ -78,7 +78,7 @@ def grouped_mlp(
     groups: Int[Array, " E"] | Int[Array, "_ 2"],
     *,
     groups_as: Literal["counts", "ends", "pairs"] = "counts",
-    activation: str | Activation = "silu",
+    activation: ActivationLike = "silu",
     backend: str = "auto",
 ) -> Float[Array, "M H"]:
     """Run each expert on its own rows of x, which is sorted by expert. Other rows give zeros.

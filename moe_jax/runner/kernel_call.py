@@ -10,7 +10,7 @@ from jax.interpreters import ad, batching, mlir
 from jaxtyping import Array
 
 from moe_jax.compat import varying_axes
-from moe_jax.runner.sharding import vary_over
+from moe_jax.runner.varying import vary_over
 
 Tree = TypeVar("Tree")
 

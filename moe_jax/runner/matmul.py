@@ -7,8 +7,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from moe_jax.backends.base import InPlaceSteps
 from moe_jax.backends.xla import XLA
-from moe_jax.experts import Matrices
+from moe_jax.experts import Matrices, Prepared, as_cast
 from moe_jax.quant.array import QuantizedArray
 from moe_jax.runner.kernel_call import call_kernels, reverse_mode_only, warn_if_lowered_for_gpu
 from moe_jax.runner.registry import Selected
@@ -17,7 +18,7 @@ from moe_jax.runner.registry import Selected
 def differentiable_matmul(
     selected: Selected,
     lhs: Float[Array, "M K"],
-    rhs: Matrices,
+    rhs: Matrices | Prepared,
     bounds: Int[Array, " G+1"],
     transpose_rhs: bool,
     dtype: jnp.dtype,
@@ -29,8 +30,16 @@ def differentiable_matmul(
     if selected.saw_no_gpu:
         bounds = warn_if_lowered_for_gpu(bounds)
     if backend.weight_gradient is None:
-        return backend.matmul(lhs, rhs, bounds, precision=precision, **settings)
-    outer = functools.partial(backend.weight_gradient, precision=precision)
+        return backend.matmul(lhs, as_cast(rhs), bounds, precision=precision, **settings)
+    outer, dweight_dtype = (
+        functools.partial(backend.weight_gradient, precision=precision),
+        lhs.dtype,
+    )
+    if isinstance(rhs, Prepared) and isinstance(backend.steps, InPlaceSteps):
+        outer, dweight_dtype = functools.partial(outer, dtype=rhs.dtype), rhs.dtype
+        rhs, master = rhs.copy, rhs.master
+    else:
+        rhs = master = as_cast(rhs)
     by_xla = functools.partial(XLA.matmul, precision=precision)
 
     def product(operands: tuple[Any, ...], **settings: Any) -> Array:
@@ -42,18 +51,22 @@ def differentiable_matmul(
         matmul = functools.partial(
             by_xla, left, bounds=bounds, transpose_rhs=False, dtype=right.dtype
         )
-        return jax.vjp(matmul, zeros)[1](right)[0]
+        return jax.vjp(matmul, zeros)[1](right)[0].astype(dweight_dtype)
 
     def backward(saved: tuple[Array, Matrices, Array], dout: Array) -> tuple[Any, ...]:
         lhs, rhs, bounds = saved
         if isinstance(rhs, QuantizedArray):  # Kernels read these along one axis only.
             matmul = functools.partial(by_xla, rhs=rhs, bounds=bounds, **settings)
-            return jax.vjp(matmul, lhs)[1](dout)[0], None, None
+            return jax.vjp(matmul, lhs)[1](dout)[0], None, None, None
         dout = dout.astype(lhs.dtype)
         dlhs = product((dout, rhs, bounds), transpose_rhs=not transpose_rhs, dtype=lhs.dtype)
         factors = (dout, lhs) if transpose_rhs else (lhs, dout)
-        return dlhs, run(outer, outer_by_xla, *factors, bounds), None
+        return dlhs, None, None, run(outer, outer_by_xla, *factors, bounds)
 
-    matmul = jax.custom_vjp(lambda lhs, rhs, bounds: product((lhs, rhs, bounds), **settings))
-    matmul.defvjp(lambda *operands: (product(operands, **settings), operands), backward)
-    return matmul(*reverse_mode_only((lhs, rhs)), bounds)
+    def forward(lhs: Array, rhs: Matrices, bounds: Array, _: Matrices) -> tuple[Array, Any]:
+        return product((lhs, rhs, bounds), **settings), (lhs, rhs, bounds)
+
+    matmul = jax.custom_vjp(lambda *operands: forward(*operands)[0])
+    matmul.defvjp(forward, backward)
+    lhs, rhs, master = reverse_mode_only((lhs, rhs, master))
+    return matmul(lhs, rhs, bounds, master)  # The master gets rhs's gradient.

@@ -8,15 +8,16 @@ With dY gathered by slot and w the slot's weight, the backward pass is
     wgrad    dw2 = dYᵀ·a′        dw13 = dhᵀ·x
 """
 
+import dataclasses
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from moe_jax.backends.base import Combiner, Options, Order, Steps
-from moe_jax.experts import Experts, as_dense
+from moe_jax.backends.base import Combiner, InPlaceSteps, Options, Order, Steps
+from moe_jax.experts import Experts, is_pair
 from moe_jax.plan import collect, take_rows
 from moe_jax.routing.record import Routing, checked_ids
 
@@ -34,6 +35,19 @@ class Saved(NamedTuple):
     hidden: Float[Array, "parts n I"] | None
 
 
+@dataclasses.dataclass(frozen=True)
+class Sum:
+    """A matrix's gradient to be: its shape and dtype, and any array that it is added to."""
+
+    shape: tuple[int, ...]
+    dtype: jnp.dtype
+    so_far: Array | None
+
+    def plus(self, term: Array) -> Array:
+        term = term.reshape(self.shape).astype(self.dtype)
+        return term if self.so_far is None else self.so_far + term
+
+
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def forward(
     steps: Steps, options: Options, keep_hidden: bool, inputs: Inputs
@@ -42,7 +56,7 @@ def forward(
     before, after = (routing.weights, None) if options.weight_on_input else (None, routing.weights)
     order = steps.sort(routing.ids, experts)
     a, hidden = steps.up(x, order, experts, options.activation, before, keep_hidden)
-    answers = steps.project(a, order, experts.w2, experts.b2, transpose=True)
+    answers = steps.project(a, order, experts.w2, experts.b2, experts.layout == "out_in")
     return _collect(steps, answers, order, after, options.combine), Saved(order, hidden)
 
 
@@ -53,40 +67,66 @@ def backward(
     inputs: Inputs,
     saved: Saved,
     dy: Float[Array, "T *k H"],
-) -> dict[str, Array]:
-    """The `wanted` gradients, out of x, weights, w13, w2, b13 and b2. The rest cost nothing."""
+    sums: dict[str, Any],
+) -> dict[str, Any]:
+    """The `wanted` gradients, out of x, weights, w13, w2, b13 and b2. The rest cost nothing.
+
+    `sums` has a `Sum` for "w2", and one or a pair for "w13".
+    """
     (x, routing, experts), (order, hidden) = inputs, saved
     assert hidden is not None
-    w13, w2 = as_dense(experts.w13, x.dtype), as_dense(experts.w2, x.dtype)
-    source = dy.reshape(-1, x.shape[1])
+    source, is_in_out = dy.reshape(-1, x.shape[1]), experts.layout == "in_out"
+    layout: dict[str, Any] = {"transpose": True} if is_in_out else {}  # Other steps know of none.
     dh, dweight, scaled = steps.hidden_gradient(
-        source, order, w2, hidden, routing.weights, options, "w2" in wanted
+        source, order, experts.w2, hidden, routing.weights, options, "w2" in wanted, **layout
     )
 
-    grads = {}
+    grads: dict[str, Any] = {}
     if "x" in wanted:
-        matrices = w13.reshape(len(w13), -1, x.shape[1])
-        rows = steps.project(dh, order, matrices, None, transpose=False)
+        w13, sides = experts.w13, (x.shape[1], -1) if is_in_out else (-1, x.shape[1])
+        matrices = w13 if is_pair(w13) else w13.reshape(len(w13), *sides)
+        rows = steps.project(dh, order, matrices, None, transpose=is_in_out)
         grads["x"] = _collect(steps, rows, order, None, combine=True)
     if "weights" in wanted:
         grads["weights"] = take_rows(dweight, order.slot_rows)
         if experts.b2 is not None and not options.weight_on_input:
             grads["weights"] += _bias_term(dy, routing, experts.b2)
     if "w13" in wanted:
-        grads["w13"] = steps.outer(dh, x, order, transpose=False).reshape(w13.shape)
+        grads["w13"] = _wgrad(steps, dh, x, order, is_in_out, sums["w13"])
     if scaled is not None:
-        grads["w2"] = steps.outer(scaled, source, order, transpose=True)
+        grads["w2"] = _wgrad(steps, scaled, source, order, not is_in_out, sums["w2"])
     # A bias is the weight of an input that is always one, or w for a weighted b2.
     if "b13" in wanted and experts.b13 is not None:
-        sums = steps.outer(dh, jnp.ones_like(x, shape=(len(x), _NARROWEST)), order, transpose=False)
-        grads["b13"] = sums[..., 0].reshape(experts.b13.shape).astype(experts.b13.dtype)
+        totals = steps.outer(
+            dh, jnp.ones_like(x, shape=(len(x), _NARROWEST)), order, transpose=False
+        )
+        grads["b13"] = totals[..., 0].reshape(experts.b13.shape).astype(experts.b13.dtype)
     if "b2" in wanted and experts.b2 is not None:
         factors = jnp.ones_like(x, shape=(len(dh), _NARROWEST))
         if not options.weight_on_input:
             factors *= take_rows(routing.weights.ravel(), order.row_slots)[:, None].astype(x.dtype)
-        sums = steps.outer(factors, source, order, transpose=False)
-        grads["b2"] = sums[:, 0].astype(experts.b2.dtype)
+        totals = steps.outer(factors, source, order, transpose=False)
+        grads["b2"] = totals[:, 0].astype(experts.b2.dtype)
     return grads
+
+
+def _wgrad(
+    steps: Steps, rows: Array, source: Array, order: Order, transpose: bool, sums: Any
+) -> Any:
+    """`outer`, in the form of a `Sum` or of a pair of them."""
+    if not isinstance(steps, InPlaceSteps):
+        return sums.plus(steps.outer(rows, source, order, transpose=transpose))
+    parts, structure = jax.tree.flatten(sums)
+    sides = rows.shape[1] // len(parts), source.shape[1]
+    shape = (len(order.bounds) - 1, *(sides[::-1] if transpose else sides))
+    in_epilogue = all(part.so_far is not None for part in parts)
+    outs = [
+        part.so_far.reshape(shape) if in_epilogue else jax.ShapeDtypeStruct(shape, part.dtype)
+        for part in parts
+    ]
+    pairs = zip(parts, steps.wgrad(rows, source, order, transpose, outs), strict=True)
+    totals = [out.reshape(part.shape) if in_epilogue else part.plus(out) for part, out in pairs]
+    return jax.tree.unflatten(structure, totals)
 
 
 def _collect(

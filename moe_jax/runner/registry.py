@@ -9,12 +9,21 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from moe_jax.activation import Activation, ActivationLike, as_activation
 from moe_jax.backends import mosaic, triton
-from moe_jax.backends.base import Backend, Problem
+from moe_jax.backends.base import Backend, InPlaceSteps, Problem
 from moe_jax.backends.reference import REFERENCE
 from moe_jax.backends.xla import XLA
 from moe_jax.device import Device, device_of
-from moe_jax.experts import Experts, check_experts, is_activation_ordered, is_mixed, scheme_of
+from moe_jax.experts import (
+    Experts,
+    check_experts,
+    is_activation_ordered,
+    is_mixed,
+    scheme_of,
+    sizes_of,
+)
+from moe_jax.formula import NoFormula, formula_of
 
 _BACKENDS: dict[str, Callable[[], Backend]] = {
     "mosaic": mosaic.load,
@@ -60,11 +69,32 @@ def register_backend(backend: Backend) -> None:
     _BACKENDS[backend.name] = lambda: backend
 
 
-def choose_backend(x: Array, experts: Experts, *, backend: str = "auto") -> Choice:
+def choose_backend(
+    x: Array, experts: Experts, *, backend: str = "auto", activation: ActivationLike = "silu"
+) -> Choice:
     """The backend that `fused_moe` uses for these arguments, and the reason."""
     check_experts(experts)
     x = x if hasattr(x, "dtype") else jnp.asarray(x)  # A shape and a dtype are enough.
-    return _choose(backend, layer_problem(x, experts))
+    choice = _choose(backend, layer_problem(x, experts))
+    if obstacle := why_unfused(backend_named(choice.name), as_activation(activation)):
+        reason = f"{choice.reason}; the activation runs between the GEMMs, as {obstacle}"
+        return Choice(choice.name, reason)
+    return choice
+
+
+def why_unfused(backend: Backend, activation: Activation) -> str | None:
+    """Why the backend's fused path cannot compute this activation, or None."""
+    if backend in (XLA, REFERENCE):
+        return None
+    if not isinstance(backend.steps, InPlaceSteps):
+        is_known = isinstance(activation.name, str) and activation.softcaps is None
+        return None if is_known else "an outside backend need not know it"
+    try:
+        if callable(activation.name):
+            formula_of(activation.name)
+    except NoFormula as error:
+        return f"{error}, which the kernels' epilogues lack"
+    return None
 
 
 def check_backend_name(name: str) -> None:
@@ -94,7 +124,7 @@ def check_device(name: str, device: Device) -> None:
 
 
 def layer_problem(x: Array, experts: Experts) -> Problem:
-    count, hidden, inner = experts.w2.shape
+    count, hidden, inner = sizes_of(experts)
     return Problem(
         x.dtype,
         x.dtype,

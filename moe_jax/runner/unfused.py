@@ -1,6 +1,6 @@
 """The unfused path: the layer built from nothing but a backend's grouped GEMM."""
 
-import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,9 +9,8 @@ from jaxtyping import Array, Float, Int
 from moe_jax.activation import Activation, activate
 from moe_jax.backends.base import Options, layer_precision
 from moe_jax.backends.xla import XLA
-from moe_jax.experts import Experts, Matrices, scheme_of
+from moe_jax.experts import Experts, members_of, scheme_of, sizes_of
 from moe_jax.plan import group_bounds, make_plan, permute, sum_dtype, take_rows, unpermute
-from moe_jax.quant.array import QuantizedArray
 from moe_jax.quant.schemes import is_per_tensor
 from moe_jax.routing.record import Routing
 from moe_jax.runner.matmul import differentiable_matmul
@@ -43,44 +42,38 @@ def unfused_mlp(
     activation: Activation,
     input_weights: Float[Array, " M"] | None,
 ) -> Float[Array, "M H"]:
-    """Each expert's MLP on its own rows. Rows of no expert give zeros."""
-    count, parts, inner, hidden = experts.w13.shape
-    matmul = functools.partial(
-        differentiable_matmul,
-        selected,
-        bounds=bounds,
-        transpose_rhs=True,
-        dtype=rows.dtype,
-        precision=layer_precision(rows.dtype),
-    )
+    """Each expert's MLP on its own rows. Rows of no expert give zeros.
 
-    def affine(
-        rows: Array, matrices: Matrices, bias: Array | None, shrink: Array | None = None
-    ) -> Array:
-        wide = sum_dtype(rows.dtype)
-        if shrink is None:
-            out = matmul(rows, matrices).astype(wide)
-        else:
-            out = matmul(rows * shrink.astype(rows.dtype), matrices).astype(wide) / shrink
+    The experts are as `in_parts` gives them.
+    """
+    (count, hidden, _), is_out_in = sizes_of(experts), experts.layout == "out_in"
+    wide = sum_dtype(rows.dtype)
+
+    def gemm(rows: Array, matrices: Any) -> Array:
+        settings = is_out_in, rows.dtype, layer_precision(rows.dtype)
+        return differentiable_matmul(selected, rows, matrices, bounds, *settings).astype(wide)
+
+    def with_bias(out: Array, bias: Array | None) -> Array:
         if bias is None:
             return out
         # As a product with ones, the bias gets its gradient without atomic additions.
         ones = jnp.ones_like(out, shape=(len(rows), 1))
-        columns = bias.reshape(count, -1, 1).astype(out.dtype)
+        columns = bias.reshape(count, -1, 1).astype(wide)
         return out + differentiable_matmul(
-            Selected(XLA), ones, columns, bounds, True, out.dtype, layer_precision(out.dtype)
+            Selected(XLA), ones, columns, bounds, True, wide, layer_precision(wide)
         )
 
-    w13 = experts.w13
-    if not isinstance(w13, QuantizedArray):
-        w13 = w13.reshape(count, parts * inner, hidden)
-    if input_weights is None:
-        h = affine(rows, w13, experts.b13)
-    else:
-        h = affine(rows, w13, experts.b13, _shrink(rows, input_weights, scheme_of(w13)))
-        h *= input_weights[:, None].astype(h.dtype)
-    a = activate(activation, jnp.split(h, parts, axis=1)).astype(rows.dtype)
-    return affine(a, experts.w2, experts.b2).astype(rows.dtype)
+    w13, sides = experts.w13, (-1, hidden) if is_out_in else (hidden, -1)
+    if not scheme_of(w13):
+        w13 = jax.tree.map(lambda array: array.reshape(count, *sides), w13)
+    shrink = None if input_weights is None else _shrink(rows, input_weights, scheme_of(w13))
+    source = rows if shrink is None else rows * shrink.astype(rows.dtype)
+    h = jnp.concatenate([gemm(source, matrices) for matrices in members_of(w13)], axis=1)
+    h = with_bias(h if shrink is None else h / shrink, experts.b13)
+    if input_weights is not None:
+        h *= input_weights[:, None].astype(wide)
+    a = activate(activation, jnp.split(h, 1 + activation.gated, axis=1)).astype(rows.dtype)
+    return with_bias(gemm(a, experts.w2), experts.b2).astype(rows.dtype)
 
 
 def _shrink(

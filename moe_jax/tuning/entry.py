@@ -6,7 +6,7 @@ from typing import NamedTuple
 from jaxtyping import Array
 
 from moe_jax.device import device_of
-from moe_jax.experts import Experts
+from moe_jax.experts import Experts, sizes_of
 from moe_jax.tiling import Tiling
 
 
@@ -35,7 +35,7 @@ def _visible(name: str) -> str:
 
 
 def workload_of(x: Array, experts: Experts, backend: str, *, gated: bool) -> Workload:
-    count, hidden, inner = experts.w2.shape
+    count, hidden, inner = sizes_of(experts)
     device = device_of(x).kind
     return Workload(device, backend, hidden, inner, count, gated, x.dtype.name, experts.scheme)
 

@@ -44,8 +44,8 @@ def _obstacle(problem: Problem) -> str | None:
         return f"it needs jax 0.11.2 or newer, not {jax.__version__}"
     if problem.dtype not in (jnp.bfloat16, jnp.float16):
         return f"it needs bfloat16 or float16, not {problem.dtype}"
-    if problem.out_dtype != problem.dtype:
-        return f"it gives {problem.dtype} for {problem.dtype} operands, not {problem.out_dtype}"
+    if problem.out_dtype not in (problem.dtype, jnp.float32):
+        return f"it gives {problem.dtype} or float32 for these operands, not {problem.out_dtype}"
     if any(width % 8 for width in problem.widths):  # TMA moves 16 bytes at a time.
         return f"it needs matrices whose sides are multiples of 8, not {problem.widths}"
     if problem.num_experts > MOST_EXPERTS:

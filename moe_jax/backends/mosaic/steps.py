@@ -5,11 +5,13 @@ Steps.up               sm90/kernels/forward.py: gemm_act
 Steps.project          sm90/kernels/forward.py: gemm
 Steps.combine          permute/combine.py
 Steps.hidden_gradient  sm90/kernels/dgrad.py
-Steps.outer            sm90/kernels/wgrad.py
+Steps.outer, wgrad     sm90/kernels/wgrad.py
 """
 
 import dataclasses
 import itertools
+from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -35,7 +37,7 @@ from moe_jax.backends.mosaic.sm90.mainloops.formats import (
     make_mainloop,
     widths_of,
 )
-from moe_jax.backends.operands import Rows, Weights, as_weights
+from moe_jax.backends.operands import Rows, Weights, as_weights, wgrad_type
 from moe_jax.experts import Experts, Matrices
 from moe_jax.plan import is_grouped, take_rows
 from moe_jax.quant.rows import QuantizedRows
@@ -78,7 +80,8 @@ class MosaicSteps:
         input_weights: Array | None,
         keep_hidden: bool,
     ) -> tuple[Array | _Quantized, Array | None]:
-        w13, schedule = as_weights(experts.w13, transpose=True), order.schedule
+        w13 = as_weights(experts.w13, transpose=experts.layout == "out_in")
+        schedule = order.schedule
         slot_weights = None if input_weights is None else input_weights.ravel()
         rows = Rows(source, order.row_slots, slot_weights)
         by_tma = gathers_by_tma(operand_dtype(rows, w13))
@@ -105,7 +108,8 @@ class MosaicSteps:
         bias: Array | None,
         transpose: bool,
     ) -> Array:
-        weights, features = as_weights(matrices, transpose=transpose), self.tiling.down_features
+        weights = as_weights(matrices, transpose=transpose, splits_k=True)
+        features = self.tiling.down_features
         is_used = take_rows(order.is_routed.ravel(), order.row_slots)
         source = rows.rows if isinstance(rows, _Quantized) else _operand(rows, weights, is_used)
         mainloop = make_mainloop(Rows(source), weights, order.schedule, rows.dtype, features)
@@ -120,17 +124,24 @@ class MosaicSteps:
         weights: Array,
         options: Options,
         keep_scaled: bool,
+        transpose: bool = False,
     ) -> HiddenGradient:
         schedule = order.schedule
         if schedule.height > TALLEST:
             schedule = make_schedule(order.bounds, len(order.row_slots), TALLEST)
         rows = Rows(source, order.row_slots, weights.ravel())
-        if scatter.pays(order, w2.shape[2], gathers_by_tma=True):
+        if scatter.pays(order, hidden.shape[2], gathers_by_tma=True):
             rows = fallbacks.sorted_copy(rows, order)
-        mainloop = make_mainloop(rows, Weights(w2, "in_out"), schedule, source.dtype)
+        mainloop = make_mainloop(rows, as_weights(w2, transpose=transpose), schedule, source.dtype)
         return dgrad_act(mainloop, hidden, options, keep_scaled)
 
     def outer(self, rows: Array, source: Array, order: Order, transpose: bool) -> Array:
+        out = wgrad_type(len(order.bounds) - 1, rows, source, transpose)
+        return self.wgrad(rows, source, order, transpose, [out])[0]
+
+    def wgrad(
+        self, rows: Array, source: Array, order: Order, transpose: bool, outs: Sequence[Any]
+    ) -> Sequence[Array]:
         if isinstance(order.schedule, SlotSchedule):  # Only this step needs the groups.
             ids, experts = order.schedule.ids[None], len(order.bounds) - 1
             order = fallbacks.sort_slots(ids, experts, order.schedule.height)
@@ -138,7 +149,7 @@ class MosaicSteps:
         other = Rows(source, order.row_slots)
         if scatter.pays(order, rows.shape[1], gathers_by_tma=False):
             other = fallbacks.sorted_copy(other, order)
-        return wgrad(rows, other, order.bounds, transpose)
+        return wgrad(rows, other, order.bounds, transpose, outs)
 
 
 class MosaicTuner:
@@ -186,9 +197,11 @@ def weight_gradient(
     bounds: Int[Array, " G+1"],
     *,
     precision: jax.lax.PrecisionLike,
+    dtype: jnp.dtype | None = None,
 ) -> Float[Array, "G K N"]:
     del precision
-    return wgrad(lhs, Rows(rhs), bounds, transpose=False)
+    out = wgrad_type(len(bounds) - 1, lhs, rhs, False, dtype)
+    return wgrad(lhs, Rows(rhs), bounds, False, [out])[0]
 
 
 def _operand(

@@ -13,7 +13,7 @@ import triton.language as tl
 from jaxtyping import Array, Float
 
 from moe_jax.backends.base import HiddenGradient, Options, Order, layer_precision
-from moe_jax.backends.operands import Weights
+from moe_jax.backends.operands import as_weights
 from moe_jax.backends.triton.activation import curve, gated
 from moe_jax.backends.triton.gemm import row_weights
 from moe_jax.backends.triton.launch import launch
@@ -35,7 +35,9 @@ def dgrad_act(
 ) -> HiddenGradient:
     (parts, size, inner), dtype = hidden.shape, source.dtype
     spec = dataclasses.replace(
-        make_spec(source, size, Weights(w2, "in_out"), layer_precision(dtype), is_crowded=True),
+        make_spec(
+            source, size, as_weights(w2, transpose=False), layer_precision(dtype), is_crowded=True
+        ),
         repeat=size // len(source),
         activation=options.activation,
         weight_on_input=options.weight_on_input,

@@ -82,7 +82,7 @@ def make_spec(
 ) -> Spec:
     """`tile_sizes` is rows and columns."""
     groups, parts, features, _ = weights.shape
-    bits, quantization = 8 * source.dtype.itemsize, _quantization(weights.matrices)
+    bits, quantization = 8 * source.dtype.itemsize, _quantization(weights.arrays[0])
     operands = Operands(bits, bits, is_crowded=is_crowded)
     if quantization is not None:
         operands = Operands(bits, quantization.bits, quantization.is_packed)

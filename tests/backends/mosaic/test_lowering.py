@@ -10,12 +10,15 @@ from jax.sharding import PartitionSpec as P
 
 from moe_jax import Routing, Tiling, fused_moe, grouped_matmul, quantize
 from tests.big_layers import QWEN, abstract_layer
-from tests.layers import ACTIVATIONS, Layer
+from tests.layers import ACTIVATIONS, OWN_FUNCTIONS, Layer, summed_gradients
+
+
+def program_of(function, *arguments):
+    return jax.jit(function).trace(*arguments).lower(lowering_platforms=("cuda",)).as_text()
 
 
 def kernels_of(function, *arguments):
-    lowered = jax.jit(function).trace(*arguments).lower(lowering_platforms=("cuda",))
-    return sorted(re.findall(r"moe_([a-z_]+)_mosaic_gpu", lowered.as_text()))
+    return sorted(re.findall(r"moe_([a-z_]+)_mosaic_gpu", program_of(function, *arguments)))
 
 
 def forward(layer, **options):
@@ -190,6 +193,53 @@ def test_the_kernels_lower_under_strict_promotion(tokens, scheme, fuse):
     run = functools.partial(forward if scheme else training, fuse=fuse, weight_on_input=tokens > 1)
     with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
         assert kernels_of(run, layer)
+
+
+@pytest.mark.parametrize(
+    ("form", "tokens", "masters"),
+    [
+        ("pair", 8192, True),
+        ("in_out", 8192, True),
+        ("in_out pair", 16, False),
+        ("in_out", 1, False),
+    ],
+)
+def test_a_trainers_weights_are_never_moved(form, tokens, masters):
+    layer = abstract_layer(tokens, *QWEN, form=form, masters=masters)
+    program = program_of(training, layer)
+    moves = re.findall(
+        r"stablehlo\.(transpose|concatenate|slice|convert) .*-> tensor<128x[\dx]{8,}(\w+)>", program
+    )
+    assert set(moves) == ({("convert", "bf16")} if masters else set())
+
+
+def test_sums_in_refs_reach_the_kernel_also_within_a_map():
+    layer = abstract_layer(64, 136, 72, 4, 2, form="in_out pair", masters=True)
+    step = functools.partial(summed_gradients, count=2, activation="silu", backend="mosaic")
+    mesh = jax.make_mesh((2,), ("data",), devices=jax.devices("cpu")[:2])
+
+    def on_each_device(layer):
+        layer = layer._replace(experts=jax.lax.pcast(layer.experts, "data", to="varying"))
+        return jax.lax.psum(step(layer), "data")
+
+    specs = (Layer(P("data"), P("data"), P()),)
+    on_mesh = jax.shard_map(on_each_device, mesh=mesh, in_specs=specs, out_specs=P())
+    for function in (
+        step,
+        lambda layer: on_mesh(
+            jax.reshard(layer, jax.tree.map(lambda spec: jax.NamedSharding(mesh, spec), specs[0]))
+        ),
+    ):
+        calls = [line for line in program_of(function, layer).splitlines() if "moe_wgrad" in line]
+        assert [line.count("output_operand_alias<") for line in calls] == [2, 1]
+
+
+def test_every_operation_of_a_formula_lowers_with_its_slope():
+    def everything(h):
+        return sum(function(h) for function in OWN_FUNCTIONS.values())
+
+    layer = abstract_layer(2, 72, 40, 4, 2)
+    assert "dgrad_act" in kernels_of(functools.partial(training, activation=everything), layer)
 
 
 def test_no_kernel_lets_the_next_one_start_early():

@@ -5,7 +5,7 @@ record with refs in their place. Records may nest, and a field that is None stay
 
     an array            an input in global memory (the field's name ends in _gmem)
     a ShapeDtypeStruct  an output there, which `launch` gives back in the same field
-    a Counter           an input that the kernel may overwrite
+    an InOut            an input that the kernel updates in place, and `launch` gives back
     a Buffer            an array in shared memory (_smem)
     an Allocation       anything else there, such as barriers
 """
@@ -21,9 +21,9 @@ import jax
 import jax.numpy as jnp
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
-from jaxtyping import Array, Int
+from jaxtyping import Array
 
-from moe_jax.compat import interpreting, varying_axes, without_state
+from moe_jax.compat import interpreting, without_state
 
 Refs = TypeVar("Refs")
 
@@ -36,10 +36,10 @@ _COMPILER_PARAMS = plgpu.CompilerParams(
 
 
 @dataclasses.dataclass(frozen=True)
-class Counter:
-    """XLA copies the zeros if they have other uses."""
+class InOut:
+    """XLA copies the array first if it has other uses."""
 
-    zeros: Int[Array, " 1"]
+    array: Array
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,10 +76,10 @@ def launch(
         found = dict(zip(places, values, strict=True))
         return jax.tree.unflatten(structure, [found.get(*pair) for pair in enumerate(leaves)])
 
-    counters, outputs = places_of(Counter), places_of(jax.ShapeDtypeStruct)
+    in_outs, outputs = places_of(InOut), places_of(jax.ShapeDtypeStruct)
     # In order of name, so that rearranging a record moves nothing in shared memory.
     scratch = sorted(places_of(Allocation), key=lambda place: str(fields[place][0][-1]))
-    inputs = [place for place in range(len(leaves)) if place not in counters + outputs + scratch]
+    inputs = [place for place in range(len(leaves)) if place not in in_outs + outputs + scratch]
 
     def body(*found: Any) -> None:
         gmem, smem = found[: len(found) - len(scratch)], found[len(found) - len(scratch) :]
@@ -90,11 +90,12 @@ def launch(
             # can be moved ahead of its own wait.
             plgpu.griddepcontrol_wait()
         with _default_numerics():
-            kernel(filled(counters + inputs + outputs + scratch, [*gmem, *wrapped]))
+            kernel(filled(in_outs + inputs + outputs + scratch, [*gmem, *wrapped]))
 
-    def run() -> tuple[Array, ...]:
-        return plgpu.kernel(
-            functools.partial(body, *(_mutable(leaves[place]) for place in counters)),
+    def run(updated: list[Array], read: list[Array]) -> list[Array]:
+        mutable = list(map(jax.new_ref, updated))
+        results = plgpu.kernel(
+            functools.partial(body, *mutable),
             out_type=tuple(leaves[place] for place in outputs),
             scratch_types=[leaves[place].types for place in scratch],
             grid=(ctas,),
@@ -103,9 +104,11 @@ def launch(
             thread_name="warpgroup",
             kernel_name=f"moe_{name}",
             compiler_params=_COMPILER_PARAMS,
-        )(*(leaves[place] for place in inputs))
+        )(*read)
+        return [*map(jax.freeze, mutable), *results]
 
-    return filled(outputs, without_state(run) if counters else run())
+    arrays = [leaves[place].array for place in in_outs], [leaves[place] for place in inputs]
+    return filled(in_outs + outputs, without_state(run, *arrays) if in_outs else run(*arrays))
 
 
 @contextlib.contextmanager
@@ -118,9 +121,3 @@ def _default_numerics() -> Iterator[None]:
 
 def _as_allocation(buffer: Buffer) -> Allocation:
     return Allocation(plgpu.SMEM(buffer.shape, buffer.dtype))
-
-
-def _mutable(counter: Counter) -> Any:
-    zeros = counter.zeros
-    # Pallas takes no ref that varies over a mesh.
-    return jax.new_ref(jnp.zeros(zeros.shape, zeros.dtype) if varying_axes(zeros) else zeros)

@@ -1,6 +1,7 @@
 """TMA loads in PTX: Pallas can neither give L2 a hint, nor let each warp issue copies."""
 
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -69,6 +70,18 @@ def load_stacked(
     else:
         window = source_gmem.at[:, pl.ds(row, box[1]), pl.ds(column, SLAB)]
         plgpu.copy_gmem_to_smem(window, target_smem.reshape(box), barrier)
+
+
+def store(source_smem: Ref, target_gmem: Ref, index: tuple[Any, ...], *, add: bool) -> None:
+    """Start copying to `target_gmem[index]`, or adding there, in the caller's next commit group."""
+    if add and interpreting():  # The interpreter has no reductions.
+        *leading, rows, columns = index
+        places = *leading, *jnp.ix_(*(it.start + jnp.arange(it.size) for it in (rows, columns)))
+        target_gmem[...] = target_gmem[...].at[places].add(source_smem[...], mode="drop")
+        ptx.fence_proxies()
+        return
+    target, reduction = target_gmem.at[index], "add" if add else None
+    plgpu.copy_smem_to_gmem(source_smem, target, commit_group=False, reduction_op=reduction)  # type: ignore[arg-type]
 
 
 def can_load_rows() -> bool:

@@ -21,7 +21,8 @@ AFTER_GEMM = 5 * 2**20
 
 def worth_prefetching(matrices: Matrices, rows: int, height: int) -> Array | None:
     """The bulk of the weights, if their GEMM will wait for memory."""
-    return data_of(matrices) if reads_weights_once(rows, len(matrices), height) else None
+    data = data_of(matrices)
+    return data if reads_weights_once(rows, len(data), height) else None
 
 
 def prefetch_chosen(matrices_gmem: Ref, ids_gmem: Ref, cta: Scalar, ctas: int, size: int) -> None:

@@ -14,33 +14,42 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array
 
-from moe_jax.backends.mosaic.primitives import ptx
+from moe_jax.backends.mosaic.primitives import ptx, tma
 from moe_jax.backends.mosaic.primitives.ptx import Ref, Scalar, ceil_div, div, rem
 from moe_jax.backends.mosaic.schedule.config import ROW_MULTIPLE
 from moe_jax.backends.mosaic.schedule.work_tiles import WorkTile
 from moe_jax.backends.mosaic.sm90.mainloop import Mainloop
 from moe_jax.backends.mosaic.sm90.pipeline import Work
-from moe_jax.backends.mosaic.sm90.primitives.fragments import store_transposed
+from moe_jax.backends.mosaic.sm90.primitives.fragments import (
+    store_transposed,
+    store_transposed_wide,
+)
 
-Target = Callable[[pl.Slice], Ref]  # Given some of the sorted rows, their window of an output.
+Target = tuple[Ref, tuple[Any, ...]]  # An output [n, ...], and a piece's index on its other axes.
 
 SLICE = 32  # The rows that are finished at a time. With more, the registers would not suffice.
 _COPY_HEIGHTS = (64, 16, 4, 1)  # A copy's size is fixed when compiling.
 
 
 class Pieces(NamedTuple):
-    """How each consumer's results lie in a store stage."""
+    """How each consumer's results lie in a store stage.
+
+    Attributes:
+        halves: 2 if a piece is a transposed slab of float32, whose rows are two lines wide. Then it
+            is stored as its left half above its right.
+    """
 
     number: int
     height: int
+    halves: int = 1
 
     @property
     def lines(self) -> int:
         """For each consumer."""
-        return self.number * self.height
+        return self.number * self.height * self.halves
 
     def first_line(self, consumer: Scalar | int, piece: int) -> Scalar | int:
-        return consumer * self.lines + piece * self.height
+        return consumer * self.lines + piece * self.height * self.halves
 
     def window(self, work: Work, stage: Scalar, piece: int, top: int = 0, height: int = 0) -> Ref:
         """Where the consumer's registers go: a whole piece, or `height` lines from its `top`."""
@@ -54,16 +63,36 @@ class Pieces(NamedTuple):
         lines = work.pipe.lines
         for piece, values in enumerate(pieces):
             values = values.astype(lines.results_smem.dtype)
-            if transpose:
-                store_transposed(values, lines, stage, self.first_line(work.consumer, piece) + top)
-            else:
+            if not transpose:
                 self.window(work, stage, piece, top, len(values))[...] = values
+                continue
+            first = self.first_line(work.consumer, piece) + top
+            if self.halves == 1:
+                store_transposed(values, lines, stage, first)
+            else:
+                store_transposed_wide(values, lines, stage, first, self.height)
 
-    def store(self, work: Work, stage: Scalar, piece: int, target: Ref, top: Any = 0) -> None:
-        """Start copying as many of a piece's lines, from its `top`-th, as `target` has."""
-        lines = pl.ds(self.first_line(work.consumer, piece) + top, target.shape[0])
-        source = work.pipe.lines.stores_smem.at[stage, lines]
-        plgpu.copy_smem_to_gmem(source, target, commit_group=False)
+    def store(
+        self,
+        work: Work,
+        stage: Scalar,
+        piece: int,
+        out_gmem: Ref,
+        index: tuple[Any, ...],
+        top: Any = 0,
+        *,
+        add: bool = False,
+    ) -> None:
+        """Start copying a piece's lines, from its `top`-th, to the window `out_gmem[index]`."""
+        *leading, columns = index
+        rows = next(entry for entry in leading if isinstance(entry, pl.Slice))
+        width = columns.size // self.halves
+        for half in range(self.halves):
+            first = self.first_line(work.consumer, piece) + top + half * self.height
+            source = work.pipe.lines.stores_smem.at[stage, pl.ds(first, rows.size)]
+            tma.store(
+                source, out_gmem, (*leading, pl.ds(columns.start + half * width, width)), add=add
+            )
 
     def store_rows(
         self, work: Work, stage: Scalar, targets: Sequence[Target], first: Scalar, rows: Scalar
@@ -75,8 +104,8 @@ class Pieces(NamedTuple):
 
         def copy(size: int, done: Scalar, index: Scalar) -> None:
             top = done + index * size
-            for piece, target in enumerate(targets):
-                self.store(work, stage, piece, target(pl.ds(first + top, size)), top)
+            for piece, (out_gmem, index) in enumerate(targets):
+                self.store(work, stage, piece, out_gmem, (pl.ds(first + top, size), *index), top)
 
         left = rows
         for size in (size for size in _COPY_HEIGHTS if size <= self.height):
@@ -121,14 +150,14 @@ class Chunks(NamedTuple):
 def in_chunks(mainloop: Mainloop, pieces: int) -> Chunks:
     """As few chunks as the lines of a stage allow."""
     config, room = mainloop.config, mainloop.row_lines + mainloop.weight_lines
-    units = config.height // ROW_MULTIPLE
-    count = pl.cdiv(units, max(1, room // (config.consumers * pieces * ROW_MULTIPLE)))
-    return Chunks(mainloop, Pieces(pieces, pl.cdiv(units, count) * ROW_MULTIPLE))
+    units, halves = config.height // ROW_MULTIPLE, mainloop.dtype.itemsize // 2
+    count = pl.cdiv(units, max(1, room // (config.consumers * pieces * halves * ROW_MULTIPLE)))
+    return Chunks(mainloop, Pieces(pieces, pl.cdiv(units, count) * ROW_MULTIPLE, halves))
 
 
 def columns_of(out_gmem: Ref, *index: Any) -> Target:
     """The target `out_gmem[rows, *index]`."""
-    return lambda rows: out_gmem.at[(rows, *index)]
+    return out_gmem, index
 
 
 @contextlib.contextmanager

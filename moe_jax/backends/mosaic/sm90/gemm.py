@@ -26,6 +26,7 @@ from moe_jax.backends.mosaic.sm90.mainloop import (
 )
 from moe_jax.backends.mosaic.sm90.pipeline import MAIL_HEADER, Program, Work, run_pipeline
 from moe_jax.backends.mosaic.sm90.ring import Fill
+from moe_jax.backends.operands import data_of
 
 _MOST_BY_TMA = 128  # rows. With more, the weights queue behind them.
 
@@ -37,6 +38,7 @@ class Epilogue(Generic[EpilogueRefs]):
     Attributes:
         refs: what becomes `GemmRefs.epilogue`.
         dtype: of everything that goes through the store stages' lines.
+        preload_arrivals: how often `preload` arrives on a stage's barrier.
     """
 
     refs: EpilogueRefs
@@ -46,6 +48,7 @@ class Epilogue(Generic[EpilogueRefs]):
     compute: Callable[[GemmRefs, Work, Scalar], None]
     store: Callable[[GemmRefs, Work, Scalar, Scalar], None]
     preload: Callable[[GemmRefs, Work, Scalar, Scalar], None] | None = None
+    preload_arrivals: int = 0
 
 
 def run_gemm(
@@ -71,22 +74,30 @@ def run_gemm(
         number = tile_count(refs) - 1 - number if follows else number
         return refs.schedule.locate(number, mainloop.columns, mainloop.row_multiple)
 
+    load_arrivals = mainloop.weight_arrivals + (1 if mainloop.is_gathered else mainloop.k_lines)
+    arrivals = max(load_arrivals, epilogue.preload_arrivals)
+
+    def preload(refs: GemmRefs, work: Work, index: Scalar, stage: Scalar) -> None:
+        if epilogue.preload is not None:
+            epilogue.preload(refs, work, index, stage)
+        work.pipe.ring.arrive_idly(stage, arrivals - epilogue.preload_arrivals)
+
     operand_lines = mainloop.row_lines + mainloop.weight_lines
     lines = max(operand_lines, config.consumers * epilogue.pieces.lines)
     program = Program(
         refs=_refs(mainloop, epilogue, next_weights),
         lines=Lines(lines, mainloop.row_dtype, epilogue.dtype),
-        arrivals=mainloop.weight_arrivals + (1 if mainloop.is_gathered else mainloop.k_lines),
+        arrivals=arrivals,
         mail_words=config.height if mainloop.is_gathered else 0,
         tile_count=tile_count,
         locate=locate,
         k_steps=mainloop.k_steps,
         store_stages=epilogue.store_stages,
-        load=functools.partial(_load, mainloop),
+        load=functools.partial(_load, mainloop, arrivals - load_arrivals),
         compute=epilogue.compute,
         store=epilogue.store,
         annotate=mainloop.annotate,
-        preload=epilogue.preload,
+        preload=preload,
         begin=functools.partial(_begin, mainloop),
         end=functools.partial(_end, mainloop),
         rows=schedule.rows_of_every_tile,
@@ -107,7 +118,7 @@ def _refs(mainloop: Mainloop, epilogue: Epilogue, next_weights: Array | None) ->
         slot_weights_smem=None if rows.slot_weights is None else by_row_buffer(mainloop.config),
     )
     return GemmRefs(
-        weights_gmem=weights.data,
+        weights_gmem=tuple(map(data_of, weights.arrays)),
         format=mainloop.format_refs(),
         rows=row_refs,
         token=quantize_rows.refs_for(rows.values, weights) if quantizes else None,
@@ -120,7 +131,7 @@ def _refs(mainloop: Mainloop, epilogue: Epilogue, next_weights: Array | None) ->
 def _begin(mainloop: Mainloop, refs: GemmRefs) -> None:
     if refs.next_weights_gmem is not None and isinstance(refs.schedule, SlotSchedule):
         # No sort has prefetched this kernel's own weights, and its roles are slow to start.
-        source = refs.weights_gmem, refs.schedule.ids
+        source = refs.weights_gmem[0], refs.schedule.ids
         cta, ctas = ptx.cta_index(), mainloop.config.ctas_for(mainloop.most_tiles)
         prefetch.prefetch_chosen(*source, cta, ctas, prefetch.BEFORE_GEMM)
     if refs.token is not None:
@@ -134,7 +145,9 @@ def _end(mainloop: Mainloop, refs: GemmRefs, tile: WorkTile) -> None:
         tma.prefetch(refs.next_weights_gmem, tile.expert, tile.column, size)
 
 
-def _load(mainloop: Mainloop, refs: GemmRefs, work: Work, stage: Scalar) -> None:
+def _load(
+    mainloop: Mainloop, idle_arrivals: int, refs: GemmRefs, work: Work, stage: Scalar
+) -> None:
     """The producer's work on a tile: a stage of weights and rows for each K step."""
     load_weights = mainloop.weight_loader(refs, work)
     load_rows = (_gathered_rows if mainloop.is_gathered else _sorted_rows)(mainloop, refs, work)
@@ -142,6 +155,7 @@ def _load(mainloop: Mainloop, refs: GemmRefs, work: Work, stage: Scalar) -> None
     def fill(step: Scalar, stage: Scalar) -> None:
         load_weights(step, stage)
         load_rows(step, stage)
+        work.pipe.ring.arrive_idly(stage, idle_arrivals)
 
     work.pipe.ring.produce(mainloop.k_steps(work.tile), stage, fill)
 
@@ -193,4 +207,6 @@ def _rows_by_tma(mainloop: Mainloop) -> int:
 def _k_lines(mainloop: Mainloop, step: Scalar) -> list[tuple[Scalar, int]]:
     """For each line of a K step: its first column in the source, and its place in the stage."""
     count, width, height = mainloop.k_lines, line_width(mainloop.row_dtype), mainloop.config.height
-    return [((step * count + line) * width, line * height) for line in range(count)]
+    span, step = mainloop.k_span(step)
+    start = span * (mainloop.weights.shape[3] // mainloop.weights.k_spans)
+    return [(start + (step * count + line) * width, line * height) for line in range(count)]

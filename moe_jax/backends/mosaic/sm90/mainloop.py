@@ -53,7 +53,7 @@ class RowRefs(NamedTuple):
 class GemmRefs(NamedTuple, Generic[FormatRefs, EpilogueRefs]):
     """All that a grouped GEMM reads and writes, besides the pipeline's own memory."""
 
-    weights_gmem: Ref  # `Weights.data`
+    weights_gmem: tuple[Ref, ...]  # The floats or codes of each of `Weights.arrays`.
     format: FormatRefs  # Whatever else the format of the weights needs.
     rows: RowRefs
     token: QuantizeRefs | None  # If the kernel quantises its one row itself.
@@ -168,11 +168,25 @@ class Mainloop(abc.ABC):
     def reads_weights_once(self) -> bool:
         return reads_weights_once(self.rows.size, self.weights.experts, self.config.height)
 
+    @property
+    def steps_per_span(self) -> int:
+        inputs = self.weights.shape[3] // self.weights.k_spans
+        return pl.cdiv(inputs, self.k_lines * line_width(self.row_dtype))
+
     def k_steps(self, tile: WorkTile) -> Scalar | int:
-        experts, _, _, inputs = self.weights.shape
-        steps = pl.cdiv(inputs, self.k_lines * line_width(self.row_dtype))
-        has_expert = (tile.expert >= 0) & (tile.expert < experts)
+        steps = self.weights.k_spans * self.steps_per_span
+        has_expert = (tile.expert >= 0) & (tile.expert < self.weights.experts)
         return jnp.where(has_expert, steps, 0) if self.schedule.has_gaps else steps
+
+    def k_span(self, step: Scalar) -> tuple[Scalar | int, Scalar]:
+        """Which of the arrays that K runs through a step reads, and its number there.
+
+        A span's last step may reach into the next one's rows, where TMA makes the weights zeros.
+        """
+        if self.weights.k_spans == 1:
+            return 0, step
+        span = ptx.as_integer(step >= self.steps_per_span)
+        return span, step - span * self.steps_per_span
 
     # Which features a consumer has.
 

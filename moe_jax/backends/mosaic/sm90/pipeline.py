@@ -25,7 +25,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Int
 
 from moe_jax.backends.mosaic.primitives import ptx
-from moe_jax.backends.mosaic.primitives.launch import Allocation, Buffer, Counter, Refs, launch
+from moe_jax.backends.mosaic.primitives.launch import Allocation, Buffer, InOut, Refs, launch
 from moe_jax.backends.mosaic.primitives.ptx import Ref, Scalar
 from moe_jax.backends.mosaic.primitives.smem import LINE, Lines, LineViews
 from moe_jax.backends.mosaic.schedule.config import TileConfig
@@ -84,7 +84,7 @@ class Program(Generic[Refs]):
     Attributes:
         refs: the kernel's own arrays and buffers, as `launch` takes them.
         lines: the bulk of a stage. There are as many stages as fit.
-        arrivals: how often the producer arrives on a stage's barrier to fill it.
+        arrivals: how often the producer arrives on a stage's barrier, whatever it fills it with.
         mail_words: how many words each mailbox has after its header.
         tile_count: the number of work tiles.
         locate: finds the tile with a given number.
@@ -189,7 +189,7 @@ def _allocate(
         written=Allocation(plgpu.Barrier(num_arrivals=config.consumers, num_barriers=stages)),
         mail=Ring.allocate(config.mailboxes, 1, readers=config.consumers + 2),
         mail_smem=mail,
-        counter_gmem=None if counter is None else Counter(counter),
+        counter_gmem=None if counter is None else InOut(counter),
     )
 
 
@@ -240,8 +240,7 @@ class _Warpgroup(Generic[Refs]):
         program, ring = self.program, self.pipe.ring
 
         def hand_over(refs: Refs, work: Work, index: Scalar, stage: Scalar) -> None:
-            for _ in range(program.arrivals):
-                plgpu.barrier_arrive(ring.full.at[stage])
+            ring.arrive_idly(stage, program.arrivals)
 
         program.load(self.refs, work, stage)
         fill = functools.partial(program.preload or hand_over, self.refs, work)

@@ -50,6 +50,11 @@ class Ring(NamedTuple):
     def release(self, place: Scalar) -> None:
         plgpu.barrier_arrive(self.empty.at[place])
 
+    def arrive_idly(self, place: Scalar, count: int) -> None:
+        """Make up the arrivals for which nothing is loaded."""
+        for _ in range(count):
+            plgpu.barrier_arrive(self.full.at[place])
+
     def produce(self, steps: Scalar | int, stage: Scalar, fill: Fill) -> Scalar:
         """Fill `steps` stages, each as soon as it is free. Gives the next stage."""
 

@@ -8,7 +8,7 @@ import pytest
 from moe_jax import (
     quantize,
 )
-from moe_jax.backends.operands import Weights
+from moe_jax.backends.operands import as_weights
 from moe_jax.quant.activations import quantize_rows
 from tests.layers import assert_close, normal, random_layer
 
@@ -66,7 +66,7 @@ def test_the_quantising_kernel_gives_the_schemes_codes(scheme, dtype, shape):
         lambda: quantize(random_layer(1, shape[1], 8, 1, 1).experts, scheme).w13
     )
 
-    got = jax.jit(lambda x: kernel.quantize_rows(x, Weights(weights, "out_in")))(x)
+    got = jax.jit(lambda x: kernel.quantize_rows(x, as_weights(weights, transpose=True)))(x)
 
     with jax.default_device(jax.devices("cpu")[0]):
         codes, scales = quantize_rows(jnp.asarray(x), weights)

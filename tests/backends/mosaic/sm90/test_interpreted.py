@@ -8,7 +8,17 @@ import pytest
 from jax.sharding import AbstractDevice, AbstractMesh
 
 from moe_jax import fused_moe, grouped_matmul, quantize
-from tests.layers import ACTIVATIONS, assert_close, in_float32, normal, random_layer, with_gradients
+from tests.layers import (
+    ACTIVATIONS,
+    assert_close,
+    experts_in_form,
+    in_float32,
+    in_form,
+    normal,
+    random_layer,
+    summed_gradients,
+    with_gradients,
+)
 
 
 @contextlib.contextmanager
@@ -34,6 +44,24 @@ def test_forward_and_backward_with_ragged_sizes():
         got = jax.device_get(with_gradients(layer, backend="mosaic"))
     assert_close(got, with_gradients(in_float32(layer), backend="reference"), 1e-2)
     assert not got["w13"][1].any()
+
+
+@pytest.mark.parametrize("form", ["pair", "in_out pair"])
+def test_a_trainers_weights_and_activation_with_float32_sums(form):
+    layer = random_layer(11, 72, 40, 2, 1, dtype="bfloat16")
+    layer = layer._replace(experts=in_float32(layer.experts))
+    expected = with_gradients(in_float32(layer), activation=jax.nn.mish, backend="reference")
+    experts = experts_in_form(layer.experts, form)
+
+    with interpreted():
+        sums = summed_gradients(
+            layer._replace(experts=experts), 1, jax.nn.mish, "mosaic", start=1.0
+        )
+
+    expected = in_form(jax.device_get(expected), form)
+    assert_close(
+        jax.tree.map(lambda a: a - 1, (sums.w13, sums.w2)), (expected["w13"], expected["w2"]), 1e-2
+    )
 
 
 def test_a_group_of_several_tiles_with_the_weight_on_the_input():

@@ -13,7 +13,6 @@ afterwards, so that no atomics are needed.
 
 import functools
 import itertools
-import math
 import operator
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
@@ -24,7 +23,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
-from moe_jax.activation import Curves, activate
+from moe_jax.activation import activate
 from moe_jax.backends.base import HiddenGradient, Options
 from moe_jax.backends.mosaic.primitives import ptx, tma
 from moe_jax.backends.mosaic.primitives.launch import Buffer
@@ -32,7 +31,7 @@ from moe_jax.backends.mosaic.primitives.ptx import WARPS, Ref, Scalar
 from moe_jax.backends.mosaic.primitives.smem import SLAB
 from moe_jax.backends.mosaic.sm90.epilogue import SLICE, Chunks, Pieces, Target, columns_of
 from moe_jax.backends.mosaic.sm90.gemm import Epilogue, run_gemm
-from moe_jax.backends.mosaic.sm90.kernels.forward import FAST_CURVES
+from moe_jax.backends.mosaic.sm90.kernels.curves import CURVES_WITH_SLOPES
 from moe_jax.backends.mosaic.sm90.mainloop import GemmRefs, Mainloop, read_by_row
 from moe_jax.backends.mosaic.sm90.pipeline import PerStage, Work
 from moe_jax.backends.mosaic.sm90.primitives.fragments import store_warp_sums
@@ -47,30 +46,6 @@ class _Refs(NamedTuple):
     partial_dw_gmem: Ref  # [columns · consumers, n]
     scaled_gmem: Ref | None  # [n, I]: a′, if it is kept.
     partial_dw_smem: Ref  # [stages, consumers, warps, a chunk's rows]
-
-
-@jax.custom_jvp
-def _sigmoid(z: Array) -> Array:
-    return FAST_CURVES.sigmoid(z)
-
-
-@_sigmoid.defjvp
-def _sigmoid_slope(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
-    """Two instructions, where differentiating through tanh takes six."""
-    value = FAST_CURVES.sigmoid(primals[0])
-    return value, tangents[0] * (value - value * value)
-
-
-@jax.custom_jvp
-def _erf(z: Array) -> Array:
-    return FAST_CURVES.erf(z)
-
-
-@_erf.defjvp
-def _erf_slope(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
-    """From jax 0.12, erf's own rule asks exp for an accuracy that kernels do not offer."""
-    (z,) = primals
-    return FAST_CURVES.erf(z), tangents[0] * (2 / math.sqrt(math.pi) * jnp.exp(-z * z))
 
 
 def dgrad_act(
@@ -117,7 +92,8 @@ def dgrad_act(
         ),
     )
     preload = functools.partial(_load_hidden, chunks)
-    epilogue = Epilogue(refs, dtype, chunks.pieces, chunks.store_stages, compute, store, preload)
+    stages, arrivals = chunks.store_stages, config.consumers * mainloop.slabs
+    epilogue = Epilogue(refs, dtype, chunks.pieces, stages, compute, store, preload, arrivals)
     out = run_gemm("dgrad_act", mainloop, epilogue)
     dweight = out.partial_dw_gmem.sum(0)
     return HiddenGradient(out.dh_gmem.reshape(rows, -1), dweight, out.scaled_gmem)
@@ -128,7 +104,7 @@ def _differentiate(
 ) -> tuple[list[Array], Array, Array]:
     """dh for each part, each feature's term of dw, and a′. All are [64, chunk]."""
     allow_autodiff_in_kernels()
-    function = functools.partial(activate, options.activation, curves=Curves(_sigmoid, _erf))
+    function = functools.partial(activate, options.activation, curves=CURVES_WITH_SLOPES)
     if not options.weight_on_input:
         a, pull_back = jax.vjp(function, h)
         return pull_back(slot_weights * da)[0], da * a, slot_weights * a
@@ -145,7 +121,7 @@ def _total(terms: Iterable[Array]) -> Array:
 def _load_hidden(
     chunks: Chunks, refs: GemmRefs[Any, _Refs], work: Work, index: Scalar, stage: Scalar
 ) -> None:
-    """One arrival for each slab and one more, as when the stage is filled with operands."""
+    """Fill a store stage with each slab's h, arriving once for each."""
     (mainloop, pieces), hidden_gmem = chunks, refs.epilogue.hidden_gmem
     barrier, lines = work.pipe.ring.full.at[stage], hidden_gmem.shape[0] * pieces.height
     consumers, slabs = range(mainloop.config.consumers), range(mainloop.slabs)
@@ -154,7 +130,6 @@ def _load_hidden(
         feature = mainloop.feature(work._replace(consumer=consumer), slab)
         target = work.pipe.lines.operands_smem.at[stage, pl.ds(first, lines)]
         tma.load_stacked(hidden_gmem, chunks.span(work.tile, index)[0], feature, target, barrier)
-    plgpu.barrier_arrive(barrier)
 
 
 def _read(chunks: Chunks, work: Work, stage: Scalar, piece: int) -> Float[Array, "64 chunk"]:

@@ -11,15 +11,15 @@ that pass dx = dh · w13, and serves `grouped_matmul`.
 from typing import Any, NamedTuple
 
 import jax
-from jax import lax
 from jax.experimental import pallas as pl
 from jaxtyping import Array, Float
 
-from moe_jax.activation import Activation, Curves, activate
+from moe_jax.activation import Activation, activate
 from moe_jax.backends.mosaic.primitives.ptx import Ref, Scalar
 from moe_jax.backends.mosaic.primitives.smem import SLAB
 from moe_jax.backends.mosaic.sm90.epilogue import columns_of, in_chunks
 from moe_jax.backends.mosaic.sm90.gemm import Epilogue, run_gemm
+from moe_jax.backends.mosaic.sm90.kernels.curves import FAST_CURVES
 from moe_jax.backends.mosaic.sm90.mainloop import (
     AccOf,
     GemmRefs,
@@ -29,9 +29,6 @@ from moe_jax.backends.mosaic.sm90.mainloop import (
 )
 from moe_jax.backends.mosaic.sm90.pipeline import Work
 from moe_jax.backends.mosaic.sm90.primitives.fragments import broadcast
-
-# The hardware has tanh as one instruction, where exp and a division are two.
-FAST_CURVES = Curves(sigmoid=lambda z: 0.5 * lax.tanh(0.5 * z) + 0.5)
 
 Bias = Float[Array, "E parts N"] | None
 

@@ -1,13 +1,16 @@
 """Mainloops whose weights go from shared memory to the tensor cores as they are."""
 
 import dataclasses
+import functools
 import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any
 
+from jax import lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from moe_jax.backends.mosaic.primitives import tma
-from moe_jax.backends.mosaic.primitives.ptx import Scalar
+from moe_jax.backends.mosaic.primitives.ptx import Ref, Scalar
 from moe_jax.backends.mosaic.primitives.smem import SLAB, line_width
 from moe_jax.backends.mosaic.sm90.mainloop import AccOf, GemmRefs, Mainloop
 from moe_jax.backends.mosaic.sm90.pipeline import Work
@@ -15,6 +18,8 @@ from moe_jax.backends.mosaic.sm90.primitives import wgmma
 from moe_jax.backends.mosaic.sm90.primitives.fragments import Acc
 from moe_jax.backends.mosaic.sm90.primitives.wgmma import Operand
 from moe_jax.backends.mosaic.sm90.ring import Fill, Release
+
+Copy = tuple[tuple[Any, ...], pl.Slice]  # A window of an expert's weights, and its stage lines.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,18 +39,32 @@ class DenseMainloop(Mainloop):
         return self.row_lines + line * self.config.features + feature
 
     def weight_loader(self, refs: GemmRefs, work: Work) -> Fill:
-        tile, pipe, once = work.tile, work.pipe, self.reads_weights_once
-        features, depth = pl.ds(tile.column * self.width, self.width), line_width(self.row_dtype)
+        arrays, first = refs.weights_gmem, work.tile.column * self.width
+
+        def fill_from(arrays: Sequence[Ref], step: Scalar, stage: Scalar) -> None:
+            for part in range(self.parts):
+                source, within = (arrays[part], 0) if len(arrays) > 1 else (arrays[0], part)
+                for index, lines in self.copies(part, within, first, step):
+                    target = work.pipe.lines.operands_smem.at[stage, lines]
+                    window, full = (work.tile.expert, *index), work.pipe.ring.full
+                    tma.load(source, window, target, full, stage, once=self.reads_weights_once)
 
         def fill(step: Scalar, stage: Scalar) -> None:
-            for part, line in itertools.product(range(self.parts), range(self.k_lines)):
-                inputs = pl.ds((step * self.k_lines + line) * depth, depth)
-                lines = pl.ds(self.weights_line(line, part * self.width), self.width)
-                index = tile.expert, part, features, inputs
-                target = pipe.lines.operands_smem.at[stage, lines]
-                tma.load(refs.weights_gmem, index, target, pipe.ring.full, stage, once=once)
+            span, step = self.k_span(step)
+            if isinstance(span, int):
+                fill_from(arrays, step, stage)
+            else:
+                lax.switch(span, [functools.partial(fill_from, [it], step, stage) for it in arrays])
 
         return fill
+
+    def copies(self, part: int, within: int, feature: Scalar, step: Scalar) -> Iterator[Copy]:
+        """Those of a K step for one part, which is the `within`-th of its array."""
+        depth = line_width(self.row_dtype)
+        for line in range(self.k_lines):
+            inputs = pl.ds((step * self.k_lines + line) * depth, depth)
+            lines = pl.ds(self.weights_line(line, part * self.width), self.width)
+            yield (within, pl.ds(feature, self.width), inputs), lines
 
     def weights_operand(self, work: Work, stage: Scalar, line: int, slab: int) -> Operand:
         feature = self.part(slab) * self.width + self.offset(work, slab)
@@ -70,28 +89,23 @@ class DenseMainloop(Mainloop):
 
 @dataclasses.dataclass(frozen=True)
 class TransposedMainloop(DenseMainloop):
-    """N-major weights [E, K, N], as dgrad finds them. wgmma transposes 16-bit slabs itself."""
+    """N-major weights [E, K, parts, N]. wgmma transposes 16-bit slabs itself.
 
-    @property
-    def k_lines(self) -> int:
-        return 1
+    A line is one input's 64 features, so a slab takes 64 lines for each line of the rows.
+    """
 
     @property
     def weight_arrivals(self) -> int:
-        return self.width // SLAB
+        return self.config.features // SLAB
 
-    def weight_loader(self, refs: GemmRefs, work: Work) -> Fill:
-        tile, pipe = work.tile, work.pipe
+    def weights_line(self, line: int, feature: Scalar | int) -> Scalar | int:
+        return self.row_lines + feature * self.k_lines + line * SLAB
 
-        def fill(step: Scalar, stage: Scalar) -> None:
-            for offset in range(0, self.width, SLAB):
-                features = pl.ds(tile.column * self.width + offset, SLAB)
-                window = refs.weights_gmem.at[tile.expert, pl.ds(step * SLAB, SLAB), features]
-                lines = pl.ds(self.weights_line(0, offset), SLAB)
-                target = pipe.lines.operands_smem.at[stage, lines]
-                plgpu.copy_gmem_to_smem(window, target, pipe.ring.full.at[stage])
-
-        return fill
+    def copies(self, part: int, within: int, feature: Scalar, step: Scalar) -> Iterator[Copy]:
+        depth = self.k_lines * SLAB
+        for offset in range(0, self.width, SLAB):
+            lines = pl.ds(self.weights_line(0, part * self.width + offset), depth)
+            yield (pl.ds(step * depth, depth), within, pl.ds(feature + offset, SLAB)), lines
 
     def weights_operand(self, work: Work, stage: Scalar, line: int, slab: int) -> Operand:
         return super().weights_operand(work, stage, line, slab)._replace(transposed=True)

@@ -71,7 +71,7 @@ def make_mainloop(
         consumers = pl.cdiv(height, CONSUMER_ROWS)
     else:  # A second consumer doubles the rate at which packed weights are unpacked.
         consumers = 2 if features == WIDEST or kind is PackedMainloop else 1
-    all_k_lines = pl.cdiv(inputs, line_width(operand_dtype(rows, weights)))
+    all_k_lines = pl.cdiv(inputs // weights.k_spans, line_width(operand_dtype(rows, weights)))
     k_lines = stage_k_lines(height, features, all_k_lines) if effective <= SLAB else 1
     config = TileConfig(height, features, sms, consumers, k_lines)
     return kind(rows, weights, schedule, config, dtype)
@@ -89,6 +89,8 @@ def _effective_height(kind: type[Mainloop], height: int, mean_rows: float) -> in
     """The height by which to tell whether tiles wait for memory or for arithmetic."""
     if kind is PackedMainloop and height > ROW_MULTIPLE:  # Unpacking takes longer than reading.
         return 2 * SLAB
-    if kind is DenseMainloop and mean_rows <= 96:  # Most tiles are far from full.
+    if (
+        kind in (DenseMainloop, TransposedMainloop) and mean_rows <= 96
+    ):  # Most tiles are far from full.
         return min(height, SLAB)
     return height

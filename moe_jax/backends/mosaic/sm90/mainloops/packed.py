@@ -93,7 +93,7 @@ class PackedMainloop(Mainloop):
         tile, full, packed, count = work.tile, work.pipe.ring.full, refs.format, self.k_lines
         first = tile.column * self.width
         down = pl.ds(div(first, _PACKED_ROWS), self.width // _PACKED_ROWS)
-        parts, words = pl.ds(0, self.parts), pl.ds(0, refs.weights_gmem.shape[-1])
+        parts, words = pl.ds(0, self.parts), pl.ds(0, refs.weights_gmem[0].shape[-1])
         grids = [(packed.scales_gmem, packed.scales_smem)]
         if packed.zero_points_gmem is not None:
             grids.append((packed.zero_points_gmem, packed.zero_points_smem))
@@ -101,7 +101,7 @@ class PackedMainloop(Mainloop):
         def fill(step: Scalar, stage: Scalar) -> None:
             index = tile.expert, parts, pl.ds(step * count, count), down, words
             target, once = packed.words_smem.at[stage], self.reads_weights_once
-            tma.load(refs.weights_gmem, index, target, full, stage, swizzled=False, once=once)
+            tma.load(refs.weights_gmem[0], index, target, full, stage, swizzled=False, once=once)
             group = div(step * count * SLAB, self.weights.quantized.block[1])
             for grid_gmem, grid_smem in grids:
                 groups = pl.ds(group, grid_smem.shape[2])

@@ -14,7 +14,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import arith, vector
-from jaxtyping import Array, Float, Shaped
+from jaxtyping import Array, Float, Float32, Shaped
 
 from moe_jax.backends.mosaic.primitives import ptx
 from moe_jax.backends.mosaic.primitives.ptx import SCALAR, WARP, WARPS, Ref, Scalar, div, rem
@@ -43,7 +43,7 @@ def broadcast(values: Float[Array, " n"], shape: tuple[int, ...], axis: int) -> 
 def store_transposed(
     values: Float[Array, "64 n"], lines: LineViews, stage: Scalar, first: Scalar | int
 ) -> None:
-    """Write each column of 16-bit values to a line of the stage, from the `first` on.
+    """Write each column of 16-bit floats to a line of the stage, from the `first` on.
 
     Pallas finds the same `stmatrix` instructions, but takes a second for each kernel to do so.
     """
@@ -66,6 +66,35 @@ def store_transposed(
             )
 
     plgpu.inline_mgpu(arg_types=(plgpu.Layout.WGMMA, SCALAR))(emit)(values, target)
+
+
+def store_transposed_wide(
+    values: Float32[Array, "64 n"], lines: LineViews, stage: Scalar, first: Scalar | int, gap: int
+) -> None:
+    """Likewise for float32, of which a line holds 32. The other 32 go `gap` lines further on."""
+    if interpreting():
+        for half, part in enumerate(jnp.split(values, 2)):
+            lines.results_smem[stage, pl.ds(first + half * gap, values.shape[1])] = part.T
+        return
+    address, thread = line_address(lines.stores_smem, stage, first), ptx.thread_index()
+    row, column = ((thread >> 1) & 16) | ((thread >> 2) & 7), 2 * (thread & 3)
+    address += ((thread >> 6) & 1) * gap * LINE + column * LINE + (row & 3) * 4
+    # For its two rows and its two columns. The swizzle sends a warp's 32 words to 32 banks.
+    targets = [
+        address + i * LINE + (((row >> 2) + 2 * below) ^ (column + i)) * 16
+        for below in (0, 1)
+        for i in (0, 1)
+    ]
+
+    def emit(_: Any, values: Any, *targets: Any) -> None:
+        i32, places = ir.IntegerType.get_signless(32), ptx.registers_of(targets)
+        for eighth, pairs in enumerate(values.registers.reshape(-1, 2)):
+            words = [vector.extract(pair, [], [i]) for pair in pairs for i in (0, 1)]
+            for place, word in zip(places, words, strict=True):
+                text = f"st.shared.b32 [$0 + {8 * eighth * LINE}], $1;"
+                mgpu_utils.inline_ptx(text, place, arith.bitcast(i32, word), has_side_effects=True)
+
+    plgpu.inline_mgpu(arg_types=(plgpu.Layout.WGMMA, *[SCALAR] * 4))(emit)(values, *targets)
 
 
 def store_warp_sums(values: Float[Array, "64 n"], out_smem: Ref) -> None:

@@ -1,0 +1,45 @@
+"""The trainers' jobs run, and do the work that their names say."""
+
+import jax
+import jax.numpy as jnp
+
+from benchmarks import trainers
+from benchmarks.trainer_jobs import JOBS, MICRO_BATCHES
+from moe_jax.bench.cases import Case, parse_shape
+from tests.layers import assert_close
+
+SHAPE = parse_shape("16x8x4x2")
+
+
+def outputs_of(name):
+    work = trainers.work_of((name, 8192), Case(SHAPE, 6, backward=JOBS[name, 8192].backward))
+    return jax.jit(lambda: work.step(work.weights(), work.batches()[0]))()
+
+
+def test_the_scan_and_the_unrolled_layers_give_the_same():
+    (y, (dx, _, stack)), (expected, (expected_dx, _, layers)) = map(
+        outputs_of, ["scan, training", "unrolled, training"]
+    )
+    assert_close((y, dx), (expected, expected_dx), 2e-2)
+    assert_close(stack, jax.tree.map(lambda *arrays: jnp.stack(arrays), *layers), 3e-2)
+
+
+def test_the_sums_are_those_of_the_micro_batches():
+    def each(batch):
+        work = trainers.work_of(("Flax, float32 parameters", 8192), Case(SHAPE, 6, backward=True))
+        xs = jnp.stack([jnp.roll(batch.x, shift, axis=1) for shift in range(MICRO_BATCHES)])
+        step = lambda x: work.step(work.weights(), batch._replace(x=x))[1][0]  # noqa: E731
+        return jax.tree.map(lambda grads: grads.sum(0), jax.lax.map(step, xs))
+
+    batch = trainers.work_of(("bare, training", 8192), Case(SHAPE, 6, backward=True)).batches()[0]
+    assert_close(outputs_of("Flax, float32 sums of micro-batches")[1], jax.jit(each)(batch), 1e-2)
+
+
+def test_the_table_sets_each_job_against_its_own_base():
+    times = {"bare, training": 100, "unrolled, training": 200, "mish, training": 110}
+    times |= {"scan, training": 210, "Flax, bf16 parameters": None}
+    rows = [
+        {"job": job, "tokens": 8192, "shape": "s", "microseconds": t} for job, t in times.items()
+    ]
+    cells = [line.split(" | ")[-1] for line in trainers.table(rows).splitlines()[2:]]
+    assert cells == ["100 |", "200 |", "110 (1.10) |", "210 (1.05) |", "failed |"]
