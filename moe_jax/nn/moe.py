@@ -10,17 +10,18 @@ from flax.typing import Dtype, Initializer
 from jax.sharding import Mesh, PartitionSpec
 from jaxtyping import Array, Float, Int
 
-from moe_jax.activation import Activation, as_activation
+from moe_jax.activation import ActivationLike, as_activation
 from moe_jax.checkpoints.layer import read_layer
 from moe_jax.experts import Experts
-from moe_jax.nn import checks
+from moe_jax.nn import batch_invariance, checks
+from moe_jax.nn.copying import CASTS, casts_of, with_entries
 from moe_jax.nn.initializers import first_state
 from moe_jax.nn.mesh import parallelism
-from moe_jax.nn.routed import PLACEMENT, RoutedExperts, shardings_by_name
+from moe_jax.nn.routed import RoutedExperts
 from moe_jax.nn.router import Router
 from moe_jax.nn.shared import SharedExpert
 from moe_jax.nn.state import part_of
-from moe_jax.nn.variables import RouterState, make_variable
+from moe_jax.nn.variables import PreparedWeights, RouterState
 from moe_jax.parallel.axes import EXPERT_AXIS, TENSOR_AXIS
 from moe_jax.parallel.dispatcher import Dispatcher
 from moe_jax.quant.array import QuantizedArray
@@ -62,6 +63,8 @@ class MoE(nnx.Module):
         use_shared_bias: whether the shared expert has biases.
         shared_scale: multiplies the shared expert's answer.
         shared_activation: the shared expert's own. None means `activation`.
+        batch_invariant: whether a token must get the same bits in any batch, replayed or not and
+            under `jax.grad` too, on the `mosaic` backend. Other GPU backends are then refused.
         dtype: of the computation and the output. None means x's.
         param_dtype: of the parameters.
         kernel_init, bias_init: as in `nnx.Linear`, called for each expert's matrices in turn.
@@ -92,6 +95,10 @@ class MoE(nnx.Module):
     shared_b13: nnx.Param | None
     shared_b2: nnx.Param | None
     shared_gate: nnx.Param | None
+    w13_cast: PreparedWeights | None
+    w2_cast: PreparedWeights | None
+    shared_w13_cast: PreparedWeights | None
+    shared_w2_cast: PreparedWeights | None
 
     def __init__(
         self,
@@ -100,7 +107,7 @@ class MoE(nnx.Module):
         num_experts: int,
         top_k: int,
         *,
-        activation: str | Activation = "silu",
+        activation: ActivationLike = "silu",
         score: Score = "softmax",
         renormalize: bool = True,
         num_groups: int = 1,
@@ -125,7 +132,8 @@ class MoE(nnx.Module):
         use_shared_gate: bool = False,
         use_shared_bias: bool = False,
         shared_scale: float = 1.0,
-        shared_activation: str | Activation | None = None,
+        shared_activation: ActivationLike | None = None,
+        batch_invariant: bool = False,
         dtype: Dtype | None = None,
         param_dtype: Dtype = jnp.float32,
         kernel_init: Initializer = _LECUN_NORMAL,
@@ -169,7 +177,7 @@ class MoE(nnx.Module):
         self.dtype, self.param_dtype = dtype, param_dtype
         self.token_spec, self.backend, self.tiles = token_spec, backend, tiles
         on_mesh = parallelism(mesh, axis, tensor_axis, dispatch, chunks, fsdp_axis)
-        self.parallelism = on_mesh
+        self.parallelism, self.batch_invariant = on_mesh, batch_invariant
 
         entries = Router.entries(
             hidden_size,
@@ -198,8 +206,9 @@ class MoE(nnx.Module):
             use_bias=use_shared_bias,
             use_gate=use_shared_gate,
         )
+        batch_invariance.check_settings(self)
         state = first_state(entries, kernel_init, bias_init, param_dtype, on_mesh, rngs)
-        for name, variable in state.items():
+        for name, variable in (state | dict.fromkeys(CASTS)).items():
             setattr(self, name, variable)
 
     @classmethod
@@ -210,6 +219,8 @@ class MoE(nnx.Module):
         layer: int,
         revision: str | None = None,
         dtype: Dtype | None = None,
+        param_dtype: Dtype | None = None,
+        batch_invariant: bool = False,
         backend: str = "auto",
         tiles: TileSettings = None,
         mesh: Mesh | None = None,
@@ -221,9 +232,10 @@ class MoE(nnx.Module):
             folder_or_hub_id: from the Hub, only the files that this layer needs are fetched.
             layer: the layer's number in the model, from 0, dense layers included.
             revision: a branch, tag or commit of a Hub id. None means its main branch.
-            dtype: of the parameters and the computation. None keeps the parameters as stored
-                and computes in x's dtype. Either way quantised experts stay quantised, and the
-                router is never narrowed.
+            dtype: of the computation. None means x's.
+            param_dtype: of the parameters. None means `dtype` or, without one, as they are stored.
+                Either way quantised experts stay quantised, and the router is never narrowed.
+            batch_invariant: as in the constructor.
             backend, tiles: as in `fused_moe`.
             mesh: if given, each process reads only its own devices' experts, a few at a time.
             mesh_options: the layer's `axis`, `tensor_axis`, `fsdp_axis`, `dispatch` and `chunks`.
@@ -231,15 +243,19 @@ class MoE(nnx.Module):
         checks.check_keywords(MoE.from_pretrained, mesh_options, passed_to=parallelism)
         on_mesh = parallelism(mesh, **mesh_options)
         checks.check_call_settings(dtype, backend, tiles)
+        if param_dtype is not None:
+            checks.check_float_dtype("param_dtype", param_dtype)
+        held = dtype if param_dtype is None else param_dtype
         assemble = on_mesh.read if on_mesh else None
-        spec, arrays = read_layer(folder_or_hub_id, layer, dtype, assemble, revision)
+        spec, arrays = read_layer(folder_or_hub_id, layer, held, assemble, revision)
         weights = (arrays[name] for name in ("w13", "w2", "router"))
         typical = next(array for array in weights if not isinstance(array, QuantizedArray))
         settings: dict[str, Any] = dict(vars(spec), dtype=dtype, backend=backend, tiles=tiles)
-        settings["param_dtype"] = typical.dtype if dtype is None else jnp.dtype(dtype)
+        settings["param_dtype"] = typical.dtype if held is None else jnp.dtype(held)
         module = nnx.eval_shape(lambda: cls(**settings, rngs=nnx.Rngs(0)))
-        module.parallelism = on_mesh
-        return module._with(arrays)
+        module.parallelism, module.batch_invariant = on_mesh, batch_invariant
+        batch_invariance.check_settings(module)
+        return with_entries(module, arrays)
 
     def quantized(self, scheme: str, *, shared: bool = True, **options: Any) -> Self:
         """A copy of the layer whose experts' matrices are quantised, and so frozen.
@@ -252,13 +268,13 @@ class MoE(nnx.Module):
         matrices = part_of(self, RoutedExperts).quantized(scheme, **options)
         if shared and self.shared_w13 is not None:
             matrices |= part_of(self, SharedExpert).quantized(scheme, **options)
-        return self._with(matrices)
+        return with_entries(self, matrices)
 
     def dequantized(self) -> Self:
         """A copy of the layer whose quantised matrices are parameters again, of `param_dtype`."""
         routed, shared = part_of(self, RoutedExperts), part_of(self, SharedExpert)
-        return self._with(
-            routed.dequantized(self.param_dtype) | shared.dequantized(self.param_dtype)
+        return with_entries(
+            self, routed.dequantized(self.param_dtype) | shared.dequantized(self.param_dtype)
         )
 
     def with_placement(self, placement: Placement | None) -> Self:
@@ -266,19 +282,15 @@ class MoE(nnx.Module):
 
         Ids and `MoEAux.counts` stay logical. None gives the logical experts in order again.
         """
-        return self._with(part_of(self, RoutedExperts).moved(placement))
+        return with_entries(self, part_of(self, RoutedExperts).moved(placement))
 
-    def _with(self, entries: dict[str, Any]) -> Self:
-        """A copy with these values in its state, each on its devices."""
-        layer, on_mesh = nnx.clone(self), self.parallelism
-        routed = {name: entries.get(name, old) for name, old in vars(self.experts).items()}
-        places = shardings_by_name(Experts(**routed), on_mesh)
-        for name, value in entries.items():
-            is_fixed = name in PLACEMENT or isinstance(getattr(self, name), RouterState)
-            kind = RouterState if is_fixed else nnx.Param
-            made = None if value is None else make_variable(kind, value, on_mesh, places.get(name))
-            setattr(layer, name, nnx.static(None) if made is None else nnx.data(made))
-        return layer
+    def prepared(self) -> Self:
+        """A copy with the same parameters, and the experts' float32 matrices cast to `dtype`.
+
+        Calls compute with the casts, and gradients reach the parameters. The casts do not follow an
+        update: call this once for each optimiser step, outside the loop over micro-batches.
+        """
+        return with_entries(self, casts_of(self))
 
     @property
     def placement(self) -> Placement | None:
@@ -296,6 +308,7 @@ class MoE(nnx.Module):
         *,
         mask: Mask = None,
         routing: Routing | None = None,
+        ids: Int[Array, "... k"] | None = None,
         token_ids: Int[Array, "..."] | None = None,
         router_input: Float[Array, "... H"] | None = None,
         return_aux: bool = False,
@@ -305,7 +318,10 @@ class MoE(nnx.Module):
         Args:
             x: the tokens.
             mask: False on padding, whose output is zero.
-            routing: ids and weights to use as they are, in place of the router's.
+            routing: ids and weights to use as they are, in place of the router's, which then get
+                no gradient.
+            ids: the experts to use, which the router still weighs, and so learns from. A token
+                whose ids are all negative is routed as usual.
             token_ids: needed by a layer with a hash table. Other layers have no use for them.
             router_input: what the router reads in place of x.
             return_aux: whether to report the routing, the load and the balance losses.
@@ -315,14 +331,21 @@ class MoE(nnx.Module):
             checks.check_same_shape(x, router_input)
             seen = checks.checked_input("router_input", router_input, x.shape[-1], self.dtype, mask)
             seen = reshard_like(seen, x, x.ndim - 1)
-        router = part_of(self, Router)
+        router, routed = part_of(self, Router), part_of(self, RoutedExperts)
+        shared = part_of(self, SharedExpert)
+        if self.batch_invariant:
+            mlps = [(routed.experts, self.activation)]
+            if self.shared_w13 is not None:
+                mlps.append((shared.experts, self.shared_activation or self.activation))
+            batch_invariance.check_call(self, x, [(it, as_activation(f)) for it, f in mlps])
+            x, seen = router.settled(x), router.settled(seen)
         logits = router.logits(seen)
-        wanted = router.choose(logits, mask, routing, token_ids)
+        wanted = router.choose(logits, mask, routing, ids, token_ids)
         granted, dropped = router.admit(wanted, mask)
-        y, lost = part_of(self, RoutedExperts)(x, granted)
+        y, lost = routed(x, granted)
         if self.shared_w13 is not None:
-            y = y.astype(jnp.float32) + part_of(self, SharedExpert)(x, mask)
-        y = y.astype(x.dtype)
+            y = y.astype(jnp.float32) + shared(x, mask)
+        y = router.settled(y.astype(x.dtype))
         if not return_aux:
             return y
         return y, router.report(logits, mask, wanted, granted, dropped + lost)

@@ -5,16 +5,15 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import PartitionSpec
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from moe_jax.activation import Activation
 from moe_jax.experts import Experts, Matrices, scheme_of
 from moe_jax.nn.checks import check_sizes
-from moe_jax.nn.dense import project, rms_norm
+from moe_jax.nn.dense import Dense
 from moe_jax.nn.mesh import Parallelism
-from moe_jax.nn.state import Entries, Entry
+from moe_jax.nn.state import Entries, Entry, with_cast
 from moe_jax.parallel.copies import move_experts, sources_of
 from moe_jax.parallel.layer import expert_parallel
 from moe_jax.quantization import dequantize, quantize
@@ -27,7 +26,7 @@ PLACEMENT = tuple(field.name for field in dataclasses.fields(Placement))
 
 
 @dataclasses.dataclass(frozen=True)
-class RoutedExperts:
+class RoutedExperts(Dense):
     """A part of `MoE`: each field is the layer's attribute of that name.
 
     The experts work at width L, which is H unless there is a latent space.
@@ -35,6 +34,8 @@ class RoutedExperts:
 
     w13: Matrices
     w2: Matrices
+    w13_cast: Array | None
+    w2_cast: Array | None
     b13: Float[Array, "E *parts I"] | None
     b2: Float[Array, "E L"] | None
     latent_in: Float[Array, "L H"] | None
@@ -49,8 +50,6 @@ class RoutedExperts:
     weight_on_input: bool
     scale: float
     norm_eps: float
-    token_spec: PartitionSpec | None
-    backend: str
     tiles: TileSettings
     parallelism: Parallelism | None
 
@@ -126,18 +125,19 @@ class RoutedExperts:
         self, x: Float[Array, "... H"], routing: Routing
     ) -> tuple[Float[Array, "... H"], Int[Array, ""] | int]:
         """The experts' weighted sum, in x's dtype or float32, and a dispatcher's drops."""
+        settled = self.settled
         if self.latent_in is not None:
-            x = project(x, self.latent_in.astype(x.dtype)).astype(x.dtype)
+            x = settled(self.project(x, self.latent_in.astype(x.dtype)).astype(x.dtype))
         y, dropped = self._run(x, routing)  # It skips the identity experts' ids.
         if self.identity_experts:
-            weights = jnp.where(routing.ids >= self.num_experts, routing.weights, 0)
-            y = y.astype(jnp.float32) + weights.sum(-1, keepdims=True) * x.astype(jnp.float32)
+            weight = self.sum_slots(jnp.where(routing.ids >= self.num_experts, routing.weights, 0))
+            y = settled(y.astype(jnp.float32) + settled(weight * x.astype(jnp.float32)))
         if self.weight_on_input:  # Otherwise the routing's weights hold the scale.
-            y = y.astype(jnp.float32) * jnp.asarray(self.scale, jnp.float32)
+            y = settled(y.astype(jnp.float32) * jnp.asarray(self.scale, jnp.float32))
         if self.latent_norm is not None:
-            y = rms_norm(y, self.latent_norm, self.norm_eps)
+            y = self.rms_norm(y, self.latent_norm, self.norm_eps)
         if self.latent_out is not None:
-            y = project(y.astype(x.dtype), self.latent_out.astype(x.dtype))
+            y = self.project(y.astype(x.dtype), self.latent_out.astype(x.dtype))
         return y, dropped
 
     def _run(
@@ -150,13 +150,17 @@ class RoutedExperts:
             "backend": self.backend,
             "tiles": self.tiles,
         }
-        placement = self.placement
+        w13, w2 = (
+            with_cast(self.w13, self.w13_cast, x.dtype),
+            with_cast(self.w2, self.w2_cast, x.dtype),
+        )
+        experts, placement = Experts(w13, w2, self.b13, self.b2), self.placement
         if self.parallelism is None:
             if placement is not None:
                 routing = Routing(placement.to_physical(routing.ids), routing.weights)
-            return fused_moe(x, routing, self.experts, **options), 0
+            return fused_moe(x, routing, experts, **options), 0
         options |= self.parallelism.options | {"placement": placement}
-        y, aux = expert_parallel(x, routing, self.experts, return_aux=True, **options)
+        y, aux = expert_parallel(x, routing, experts, return_aux=True, **options)
         return y, aux.dropped
 
 

@@ -2,25 +2,30 @@
 
 import dataclasses
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Float32, Int
 
+from moe_jax.device import device_of
+from moe_jax.nn import batch_invariance
 from moe_jax.nn.checks import check_sizes
-from moe_jax.nn.dense import project_precisely, rms_norm
+from moe_jax.nn.dense import Dense, add_bias, for_each_token, splits
 from moe_jax.nn.state import Entries, Entry, MoEAux
+from moe_jax.quant.gradients import straight_through
 from moe_jax.routing.balance import count_slots, load_balance_loss, sequence_balance_loss, z_loss
 from moe_jax.routing.capacity import apply_capacity
 from moe_jax.routing.hashing import look_up_experts
-from moe_jax.routing.inputs import Mask, checked_routing, rounded
+from moe_jax.routing.inputs import Mask, checked_routing, overridden, rounded
 from moe_jax.routing.record import Routing, checked_ids
 from moe_jax.routing.scores import Score
 from moe_jax.routing.selection import GroupScore, Selection
-from moe_jax.routing.sharding import like_leading
+from moe_jax.routing.sharding import like_leading, reshard_like
 from moe_jax.runner.route import route
+from moe_jax.runner.route_kernel import Call, find_router, route_by_kernel_alone
 
 
 @dataclasses.dataclass(frozen=True)
-class Router:
+class Router(Dense):
     """A part of `MoE`: each field is the layer's attribute of that name.
 
     It chooses among N experts: the E real ones, and then the identity experts.
@@ -46,7 +51,6 @@ class Router:
     scale: float
     weight_on_input: bool
     capacity_factor: float | None
-    backend: str
 
     @staticmethod
     def entries(
@@ -82,25 +86,67 @@ class Router:
 
     def logits(self, x: Float[Array, "... H"]) -> Float32[Array, "... N"]:
         """The weights are never narrowed to x's dtype: that would reorder near-ties."""
-        if self.router_norm is not None:
-            x = rms_norm(rounded(x), self.router_norm, self.norm_eps) * x.shape[-1] ** -0.5
-        logits = project_precisely(x, self.router, self.router_bias)
+        logits = self.settled(add_bias(self._product(x), self.router_bias))
         if self.logit_cap is None:
             return logits
-        return float(self.logit_cap) * jnp.tanh(logits / float(self.logit_cap))
+        return self.settled(float(self.logit_cap) * jnp.tanh(logits / float(self.logit_cap)))
+
+    def _product(self, x: Float[Array, "... H"]) -> Float32[Array, "... N"]:
+        gain, factor = self.router_norm, x.shape[-1] ** -0.5
+        if gain is None:
+            return self.project_precisely(x, self.router)
+        if not (self.batch_invariant or splits(x, self.router)):
+            normed = self.rms_norm(rounded(x), gain, self.norm_eps)
+            return self.project_precisely(normed * factor, self.router)
+        # The norm's factors go around the product, so that x keeps its 16 bits.
+        gain = self.settled(for_each_token(gain, self.router) * factor)
+        product = self.project_precisely(x, self.settled(self.router.astype(jnp.float32) * gain))
+        return self.settled(product * self.inverse_rms(rounded(x), self.norm_eps))
 
     def choose(
         self,
         logits: Float32[Array, "... N"],
         mask: Mask,
         given: Routing | None,
+        replayed: Int[Array, "... k"] | None,
         token_ids: Int[Array, "..."] | None,
     ) -> Routing:
         """The routing that the tokens ask for, which is the caller's if one is `given`."""
-        tokens, table = logits.shape[:-1], self.hash_table
         if given is not None:
-            return checked_routing(given, self.choices, mask, logits)
-        routing = route(
+            if replayed is not None:
+                raise ValueError(
+                    "Pass ids or routing, not both: ids fixes the experts and lets the router "
+                    "weigh them, and routing fixes their weights too."
+                )
+            return jax.tree.map(self.settled, checked_routing(given, self.choices, mask, logits))
+        kernel, ids = self._invariant_kernel(logits), None
+        if self.hash_table is not None:
+            ids = look_up_experts(self.hash_table, token_ids, logits.shape[:-1])
+        elif kernel is not None:
+            ids = self._launch(kernel, logits, self.selection_bias, None).ids
+        elif replayed is not None:
+            ids = self._route(jax.lax.stop_gradient(logits), mask, None).ids
+        if ids is not None and replayed is not None:
+            ids = overridden(ids, replayed, logits, self.choices)
+        routing = self._route(logits, mask, ids)
+        ids, weights = routing.ids, routing.weights
+        if kernel is not None:  # One kernel weighs the ids, wherever they came from.
+            value = self._launch(kernel, logits, None, ids).weights
+            value *= jnp.asarray(self._scale, jnp.float32)
+            weights = straight_through(weights, self.settled(value))
+        if self.expert_scale is None:
+            return Routing(ids, weights)
+        slots = self.expert_scale.astype(jnp.float32).at[checked_ids(ids, self.choices)]
+        scales = slots.get(mode="fill", fill_value=0, out_sharding=like_leading(ids, ids.ndim))
+        return Routing(ids, self.settled(weights * scales))
+
+    @property
+    def _scale(self) -> float:
+        """On an expert's input, the layer's scale would pass through the nonlinearity."""
+        return 1.0 if self.weight_on_input else self.scale
+
+    def _route(self, logits: Float32[Array, "... N"], mask: Mask, ids: Array | None) -> Routing:
+        return route(
             logits,
             self.top_k,
             score=self.score,
@@ -109,19 +155,31 @@ class Router:
             num_groups=self.num_groups,
             top_groups=self.top_groups,
             group_score=self.group_score,
-            # On an expert's input, the scale would pass through the nonlinearity.
-            scale=1.0 if self.weight_on_input else self.scale,
+            scale=self._scale,
             mask=mask,
-            ids=None if table is None else look_up_experts(table, token_ids, tokens),
+            ids=ids,
             sparsemixer=self.sparsemixer,
             backend=self.backend,
         )
-        if self.expert_scale is None:
-            return routing
-        ids = routing.ids
-        slots = self.expert_scale.astype(jnp.float32).at[checked_ids(ids, self.choices)]
-        scales = slots.get(mode="fill", fill_value=0, out_sharding=like_leading(ids, ids.ndim))
-        return Routing(ids, routing.weights * scales)
+
+    def _invariant_kernel(self, logits: Float32[Array, "... N"]) -> Call | None:
+        """The router's kernel, if `batch_invariant` needs it. Off a GPU there may be none."""
+        if not self.batch_invariant or not logits.size:
+            return None
+        selection = Selection(self.top_k, self.num_groups, self.top_groups, self.group_score)
+        found = find_router(self.backend, logits, selection)
+        if found is not None and self.backend in ("auto", batch_invariance.BACKEND):
+            return Call(*found, selection, self.score, bool(self.renormalize), 1)
+        if device_of(logits).is_gpu:
+            batch_invariance.refuse(
+                f"no kernel routes among {self.choices} experts in {self.num_groups} groups",
+                "Keep to 1024 experts and 32 groups",
+            )
+        return None
+
+    def _launch(self, call: Call, logits: Array, bias: Array | None, ids: Array | None) -> Routing:
+        routing = route_by_kernel_alone(call, logits, bias, ids, self.token_spec)
+        return jax.tree.map(lambda slots: reshard_like(slots, logits, logits.ndim - 1), routing)
 
     def admit(self, wanted: Routing, mask: Mask) -> tuple[Routing, Int[Array, ""]]:
         """What the capacity leaves of the routing, and the number of slots that it drops."""

@@ -5,15 +5,14 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import PartitionSpec
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Float32
 
 from moe_jax.activation import Activation, activate, as_activation
-from moe_jax.experts import Experts, Matrices
+from moe_jax.experts import Experts, Matrices, as_cast
 from moe_jax.nn.checks import check_sizes
-from moe_jax.nn.dense import project
-from moe_jax.nn.state import Entries, Entry
+from moe_jax.nn.dense import Dense, add_bias, project
+from moe_jax.nn.state import Entries, Entry, with_cast
 from moe_jax.quant.array import QuantizedArray
 from moe_jax.quantization import quantize
 from moe_jax.routing.inputs import Mask, without_padding
@@ -22,19 +21,19 @@ from moe_jax.runner.fused import fused_moe
 
 
 @dataclasses.dataclass(frozen=True)
-class SharedExpert:
+class SharedExpert(Dense):
     """A part of `MoE`: each field is the layer's attribute of that name. S is its `shared_size`."""
 
     shared_w13: Any  # [*parts, S, H], an array or a `QuantizedArray`.
     shared_w2: Any  # [H, S], likewise.
+    shared_w13_cast: Array | None
+    shared_w2_cast: Array | None
     shared_b13: Float[Array, "*parts S"] | None
     shared_b2: Float[Array, " H"] | None
     shared_gate: Float[Array, "1 H"] | None
     shared_scale: float
     shared_activation: Activation | None
     activation: Activation
-    token_spec: PartitionSpec | None
-    backend: str
 
     @staticmethod
     def entries(
@@ -56,8 +55,7 @@ class SharedExpert:
     @property
     def experts(self) -> Experts:
         """The weights as a stack of one expert."""
-        lone = Experts(self.shared_w13, self.shared_w2, self.shared_b13, self.shared_b2)
-        return jax.tree.map(lambda leaf: leaf[None], lone)
+        return self._stack(self.shared_w13, self.shared_w2)
 
     def quantized(self, scheme: str, **options: Any) -> dict[str, Matrices]:
         """The entries of the state that quantising replaces."""
@@ -73,29 +71,40 @@ class SharedExpert:
     def __call__(self, x: Float[Array, "... H"], mask: Mask) -> Float32[Array, "... H"]:
         """The MLP, computed in x's dtype, times its scale and σ(x·gate) if there is a gate."""
         is_quantized = any(isinstance(w, QuantizedArray) for w in (self.shared_w13, self.shared_w2))
-        run = self._by_backend if is_quantized else self._dense
+        run = self._by_backend if is_quantized or self.batch_invariant else self._dense
         y = run(x, as_activation(self.shared_activation or self.activation))
         if self.shared_gate is not None:
-            y *= jax.nn.sigmoid(project(x, self.shared_gate.astype(x.dtype)))
+            gate = jax.nn.sigmoid(self.project(x, self.shared_gate.astype(x.dtype)))
+            y = self.settled(y * self.settled(gate))
         if self.shared_scale != 1:
-            y *= float(self.shared_scale)
+            y = self.settled(y * float(self.shared_scale))
         has_biases = self.shared_b13 is not None or self.shared_b2 is not None
         return without_padding(y, mask) if has_biases else y  # Padding is zeros in x.
 
     def _dense(self, x: Float[Array, "... H"], activation: Activation) -> Float32[Array, "... H"]:
+        w13, w2 = (as_cast(matrices).astype(x.dtype) for matrices in self._matrices(x.dtype))
+
         def first(part: Any) -> Float32[Array, "... S"]:
             bias = None if self.shared_b13 is None else self.shared_b13[part]
-            return project(x, self.shared_w13[part].astype(x.dtype), bias)
+            return add_bias(project(x, w13[part]), bias)
 
         hidden = activate(activation, [first(0), first(1)] if activation.gated else [first(...)])
-        return project(hidden.astype(x.dtype), self.shared_w2.astype(x.dtype), self.shared_b2)
+        return add_bias(project(hidden.astype(x.dtype), w2), self.shared_b2)
 
     def _by_backend(
         self, x: Float[Array, "... H"], activation: Activation
     ) -> Float32[Array, "... H"]:
-        """Only the backends' kernels read quantised matrices, so it runs as a routed layer."""
+        """As a routed layer: only its kernels read quantised matrices, or are batch-invariant."""
         column = x[..., :1]
         routing = Routing(jnp.zeros_like(column, jnp.int32), jnp.ones_like(column, jnp.float32))
         options: dict[str, Any] = {"token_spec": self.token_spec, "backend": self.backend}
-        y = fused_moe(x, routing, self.experts, activation=activation, **options)
-        return y.astype(jnp.float32)
+        experts = self._stack(*self._matrices(x.dtype))
+        return fused_moe(x, routing, experts, activation=activation, **options).astype(jnp.float32)
+
+    def _matrices(self, dtype: DTypeLike) -> tuple[Any, Any]:
+        w13 = with_cast(self.shared_w13, self.shared_w13_cast, dtype)
+        return w13, with_cast(self.shared_w2, self.shared_w2_cast, dtype)
+
+    def _stack(self, w13: Any, w2: Any) -> Experts:
+        lone = Experts(w13, w2, self.shared_b13, self.shared_b2)
+        return jax.tree.map(lambda leaf: leaf[None], lone)

@@ -5,8 +5,10 @@ from typing import Any, Literal, TypeVar
 
 from flax import nnx
 from jax.sharding import NamedSharding
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
+from moe_jax.experts import Prepared
 from moe_jax.exporting import register_record
 from moe_jax.routing.record import Routing
 
@@ -45,6 +47,11 @@ def part_of(layer: nnx.Module, part: type[Part]) -> Part:
 
 def _value(attribute: Any) -> Any:
     return attribute.get_value() if isinstance(attribute, nnx.Variable) else attribute
+
+
+def with_cast(matrices: Any, cast: Array | None, dtype: DTypeLike) -> Any:
+    """What a call in `dtype` takes for a parameter of which `prepared` may have made a cast."""
+    return matrices if cast is None or cast.dtype != dtype else Prepared(matrices, cast)
 
 
 @register_record

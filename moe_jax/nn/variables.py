@@ -17,6 +17,10 @@ class RouterState(nnx.Variable):
     """Saved with the layer but not trained: the selection bias, the hash table and a placement."""
 
 
+class PreparedWeights(nnx.Variable):
+    """Not trained: a parameter's cast to the dtype of the computation, from `MoE.prepared`."""
+
+
 class QuantizedWeights(nnx.Variable):
     """Saved with the layer but not trained: a `QuantizedArray` of expert matrices.
 
@@ -56,6 +60,7 @@ class QuantizedWeights(nnx.Variable):
 
 # Their collections under Linen.
 nnx.register_variable_name("router_state", RouterState)
+nnx.register_variable_name("prepared_weights", PreparedWeights)
 nnx.register_variable_name("quantized_weights", QuantizedWeights)
 
 

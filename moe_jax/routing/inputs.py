@@ -72,6 +72,23 @@ def slot_ids(
     return without_padding(jnp.where(ids < num_experts, ids, -1), mask, fill=-1)
 
 
+def overridden(
+    usual: Int[Array, "... k"],
+    ids: Int[Array, "... k"],
+    tokens: Shaped[Array, "... n"],
+    num_experts: int,
+) -> Int[Array, "... k"]:
+    """The caller's `ids`, but the `usual` ones for each token whose ids are all negative."""
+    ids = narrow_ids(ids)
+    checked = slot_ids(ids, tokens, num_experts, None)
+    if ids.shape != usual.shape:
+        raise ValueError(
+            f"ids have {ids.shape[-1]} choices per token, but top_k={usual.shape[-1]}."
+        )
+    usual, ids = (reshard_like(each, tokens, ids.ndim - 1) for each in (usual, ids))
+    return jnp.where((ids < 0).all(axis=-1, keepdims=True), usual, checked)
+
+
 def checked_routing(
     routing: Routing, num_experts: int, mask: Mask, tokens: Shaped[Array, "... n"] | None = None
 ) -> Routing:

@@ -18,6 +18,7 @@ from moe_jax.routing.inputs import Mask, checked_logits, without_padding
 from moe_jax.routing.record import Routing
 from moe_jax.routing.scores import Score, weigh
 from moe_jax.routing.selection import Selection, choose
+from moe_jax.runner.kernel_call import call_kernels
 from moe_jax.runner.registry import backend_named, candidates, is_for_gpus
 from moe_jax.runner.sharding import over_tokens, vary_alike, vary_over
 
@@ -36,22 +37,27 @@ class Call:
     def weigh(self, logits: Float[Array, "... E"], ids: Int[Array, "... k"]) -> Array:
         return self.scale * weigh(logits, ids, self.score, renormalize=self.renormalize)
 
-    def by_xla(self, logits: Float[Array, "... E"], bias: Array | None = None) -> list[Array]:
+    def by_xla(
+        self, logits: Float[Array, "... E"], bias: Array | None = None, ids: Array | None = None
+    ) -> list[Array]:
         logits = checked_logits(logits, None)
-        ids = choose(logits, self.selection, self.score, bias)
+        ids = choose(logits, self.selection, self.score, bias) if ids is None else ids
         return [ids, self.weigh(logits, ids)]
 
     def by_kernel(self, logits: Float[Array, "... E"], bias: Array | None = None) -> list[Array]:
-        def local(per_token: tuple[Array], bias: Array | None) -> Any:
-            *leading, experts = per_token[0].shape
-            rows = per_token[0].reshape(-1, experts)
-            routing = self.router(
-                rows, bias, self.selection, self.score, self.renormalize, self.scale
-            )
-            slots = routing.ids, routing.weights
-            return [vary_over(a.reshape(*leading, -1), varying_axes(rows)) for a in slots]
+        return list(over_tokens(lambda own, bias: self.launch(*own, bias), (logits,), bias, None))
 
-        return list(over_tokens(local, (logits,), bias, None))
+    def launch(
+        self, logits: Float[Array, "... E"], bias: Array | None, ids: Array | None = None
+    ) -> Any:
+        """On one device's tokens. Only the `mosaic` backend's router takes `ids`."""
+        *leading, experts = logits.shape
+        rows = logits.reshape(-1, experts)
+        given: Any = {} if ids is None else {"ids": ids.reshape(len(rows), -1)}
+        rule = self.selection, self.score, self.renormalize, self.scale
+        routing = self.router(rows, bias, *rule, **given)
+        slots = routing.ids, routing.weights
+        return [vary_over(a.reshape(*leading, -1), varying_axes(rows)) for a in slots]
 
 
 def find_router(backend: str, logits: Array, selection: Selection) -> tuple[Router, bool] | None:
@@ -70,6 +76,22 @@ def route_by_kernel(
     ids, weights = _run(call, *jax.lax.stop_gradient((given, bias)))
     ids = checkpoint_name(without_padding(ids, mask, fill=-1), "moe_ids")
     return Routing(ids, _with_derivative(call, without_padding(weights, mask), logits, ids))
+
+
+@functools.partial(jax.jit, static_argnums=(0, 4))
+def route_by_kernel_alone(
+    call: Call,
+    logits: Float[Array, "... E"],
+    bias: Array | None,
+    ids: Int[Array, "... k"] | None,
+    token_spec: jax.P | None,
+) -> Routing:
+    """The kernel's own result, with no derivative. XLA stands in on a CPU, but on no mesh."""
+
+    def local(per_token: tuple[Array, Array | None], bias: Array | None) -> Any:
+        return call_kernels(True, call.launch, call.by_xla, per_token[0], bias, per_token[1])
+
+    return Routing(*over_tokens(local, *jax.lax.stop_gradient(((logits, ids), bias)), token_spec))
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))

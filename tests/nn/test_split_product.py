@@ -6,13 +6,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from moe_jax.nn.dense import project, project_precisely
+from moe_jax.nn.dense import project
 from moe_jax.nn.split_product import split_product
 from tests.layers import assert_close, relative_error
-from tests.nn.layers import abstract_layer
+from tests.nn.layers import abstract_layer, call, make_layer
 from tests.routing.oracle import normal
 
 X, WEIGHT, COTANGENT = normal(4, 6, 40).astype(jnp.bfloat16), normal(11, 40), normal(4, 6, 11)
@@ -108,4 +109,19 @@ def test_it_runs_outside_jit():
 
 
 def test_few_tokens_take_a_single_gemm():
-    assert "split" not in str(jax.make_jaxpr(project_precisely)(X, WEIGHT))
+    assert "split_product" not in str(jax.make_jaxpr(call)(abstract_layer(), X[..., :16]))
+
+
+def test_the_routers_norm_goes_around_the_product():
+    def losses(layer, x):
+        def loss(layer, x):
+            return layer(x, return_aux=True)[1].z_loss
+
+        return nnx.value_and_grad(loss, argnums=(0, 1))(layer, x)
+
+    layer = make_layer(use_router_norm=True, use_router_bias=True, norm_eps=0.1)
+    x, run = (3 * normal(256, 16)).astype(jnp.bfloat16), jax.jit(losses)
+    (value, (gradients, dx)), expected = run(layer, x), run(layer, x.astype(np.float32))
+    assert "split_product" in str(run.trace(layer, x).jaxpr)
+    assert_close((value, gradients), (expected[0], expected[1][0]), 2e-6)
+    assert relative_error(dx, expected[1][1]) < 4e-3

@@ -101,6 +101,10 @@ def layer_with_routing(x, routing, mask):
     return layer(identity_experts=2)(x, routing=routing, mask=mask, return_aux=True)
 
 
+def layer_with_ids(x, ids, mask):
+    return layer(identity_experts=2)(x, ids=ids, mask=mask, return_aux=True)
+
+
 def layer_with_hashes(x, token_ids, router_input):
     hashing = layer(hash_vocab_size=4, capacity_factor=0.9)
     return hashing(x, token_ids=token_ids, router_input=router_input, return_aux=True)
@@ -124,6 +128,7 @@ CALLS = {
     get_dispatch_layout: (ROUTING.ids.reshape(32, 2),),
     quantize: (EXPERTS.w2, EXPERTS.w13),
     layer_with_routing: (X, Routing(ROUTING.ids + 4, ROUTING.weights), MASK),
+    layer_with_ids: (X, 3 * ROUTING.ids - 4, MASK),
     layer_with_hashes: (X, ROUTING.ids[..., 0], X[::-1]),
 }
 

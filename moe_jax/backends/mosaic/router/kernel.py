@@ -15,7 +15,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, Int
 
 from moe_jax.backends.mosaic.primitives import ptx
 from moe_jax.backends.mosaic.primitives.launch import launch
@@ -59,7 +59,9 @@ def route(
     score: Score,
     renormalize: bool,
     scale: float,
+    ids: Int[Array, "T k"] | None = None,
 ) -> Routing:
+    """With `ids`, which are int32 in [-1, E), it only weighs them."""
     tokens, k = len(logits), selection.top_k
     warpgroups = min(_MOST_WARPGROUPS, pl.cdiv(tokens, WARPS))
     warps = warpgroups * WARPS
@@ -68,23 +70,29 @@ def route(
         warp, token = Warp(), ptx.cta_index() * warps + div(ptx.thread_index(), WARP)
         # Spare warps repeat the last token, so that no branch surrounds the warp's exchanges.
         row = jnp.minimum(token, tokens - 1)
-        expert, weight = route_token(
-            warp, refs.logits_gmem, row, refs.bias_gmem, selection, score, renormalize
-        )
+        if ids is None:
+            expert, weight = route_token(
+                warp, refs.logits_gmem, row, refs.bias_gmem, selection, score, renormalize
+            )
+        else:
+            expert = refs.ids_gmem[row, jnp.minimum(warp.lane, k - 1)]
+            weight = weigh_token(warp, refs.logits_gmem, row, expert, k, score, renormalize)
 
         @ptx.when((token < tokens) & (warp.lane < k))
         def _store_slot() -> None:
-            refs.ids_gmem[token, warp.lane] = expert
+            if ids is None:
+                refs.ids_gmem[token, warp.lane] = expert
             refs.weights_gmem[token, warp.lane] = scale * weight
 
     refs = _Refs(
         logits_gmem=logits if logits.dtype.name in WIDEN else logits.astype(jnp.float32),
         bias_gmem=None if bias is None else bias[None],
-        ids_gmem=jax.ShapeDtypeStruct((tokens, k), jnp.int32),
+        ids_gmem=jax.ShapeDtypeStruct((tokens, k), jnp.int32) if ids is None else ids,
         weights_gmem=jax.ShapeDtypeStruct((tokens, k), jnp.float32),
     )
-    out = launch("route", kernel, pl.cdiv(tokens, warps), warpgroups, refs)
-    return Routing(out.ids_gmem, out.weights_gmem)
+    name = "route" if ids is None else "weigh"
+    out = launch(name, kernel, pl.cdiv(tokens, warps), warpgroups, refs)
+    return Routing(out.ids_gmem if ids is None else ids, out.weights_gmem)
 
 
 def route_token(
@@ -119,6 +127,26 @@ def route_token(
     expert = lanes.first_expert(owner) + place
     (logit,) = warp.load(logits_gmem, token, expert, 1)
     return expert, renormalized(warp, logit, score, k) if renormalize else score_of()(logit)
+
+
+def weigh_token(
+    warp: Warp,
+    logits_gmem: Ref,
+    token: Scalar,
+    expert: Scalar,
+    k: int,
+    score: Score,
+    renormalize: bool,
+) -> Real:
+    """In lane i < k: the weight of the token's i-th `expert`, which is zero if that is -1."""
+    (logit,) = warp.load(logits_gmem, token, jnp.maximum(expert, 0), 1)
+    if renormalize:
+        weight = renormalized(warp, jnp.where(expert >= 0, logit, -jnp.inf), score, k)
+    else:
+        lanes = _LaneMap(logits_gmem.shape[1], groups=1)
+        logits = lanes.pad(warp, lanes.load(warp, logits_gmem, token), -jnp.inf)
+        weight = scorer(warp, logits, score)(logit)
+    return jnp.where(expert >= 0, weight, 0)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -79,6 +79,27 @@ def test_the_lanes_agree_with_xla_on_hard_rows_and_with_a_loop_on_plain_ones(nam
     assert_same_routing(rest, jit_route(hard, "xla", rule))
 
 
+@pytest.mark.parametrize("name", ["qwen2", "deepseek-v4", "every lane a slot", "top two unbiased"])
+def test_the_lanes_weigh_given_ids_as_xla_does(name):
+    from moe_jax.backends.mosaic.router.kernel import weigh_token
+
+    experts, rule = RULES[name]
+    logits, k, rng = 3 * normal(20, experts), rule["top_k"], np.random.default_rng(0)
+    ids = np.where(rng.random((20, k)) < 0.3, -1, rng.integers(experts, size=(20, k)))
+    ids[0] = -1
+
+    def thread(token, lane):
+        warp, expert = MappedWarp(lane), jnp.asarray(ids)[token, jnp.minimum(lane, k - 1)]
+        settings = k, rule["score"], rule.get("renormalize", True)
+        return weigh_token(warp, logits, token, expert, *settings), warp.faults
+
+    warps = jax.vmap(jax.vmap(thread, (None, 0), axis_name="lane"), (0, None))
+    weights, faults = warps(jnp.arange(20), jnp.arange(32))
+    assert not np.any(faults)
+    expected = jit_route(logits, "xla", rule | {"ids": ids, "scale": 1.0})
+    assert_same_routing(Routing(ids, weights[:, :k]), expected)
+
+
 def test_a_lane_sorts_any_number_of_keys():
     from moe_jax.backends.mosaic.router.top_k import MOST_KEYS, _sorting_network
 

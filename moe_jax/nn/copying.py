@@ -1,0 +1,49 @@
+"""Copies of a layer in which some of the state is replaced."""
+
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from moe_jax.experts import Experts, scheme_of
+from moe_jax.nn.routed import PLACEMENT, shardings_by_name
+from moe_jax.nn.variables import PreparedWeights, RouterState, make_variable
+
+Layer = TypeVar("Layer", bound=nnx.Module)
+
+# The entries that `prepared` fills, each with the parameter that it is a cast of.
+CASTS = {f"{name}_cast": name for name in ("w13", "w2", "shared_w13", "shared_w2")}
+
+
+def with_entries(original: Layer, entries: dict[str, Any]) -> Layer:
+    """A copy with these values in its state, each on its devices. Any other casts are dropped."""
+    layer: Any = nnx.clone(original)
+    routed = {name: entries.get(name, old) for name, old in vars(layer.experts).items()}
+    places = shardings_by_name(Experts(**routed), layer.parallelism)
+    for name, value in (dict.fromkeys(CASTS) | entries).items():
+        if value is None:
+            setattr(layer, name, nnx.static(None))
+            continue
+        is_fixed = name in PLACEMENT or isinstance(getattr(layer, name), RouterState)
+        kind = PreparedWeights if name in CASTS else RouterState if is_fixed else nnx.Param
+        sharding = places.get(CASTS.get(name, name))
+        setattr(layer, name, nnx.data(make_variable(kind, value, layer.parallelism, sharding)))
+    return layer
+
+
+def casts_of(layer: Any) -> dict[str, jax.Array]:
+    """The experts' float32 matrices in the layer's 16-bit dtype, as entries."""
+    variables = {name: getattr(layer, parameter) for name, parameter in CASTS.items()}
+    values = {name: it.get_value() for name, it in variables.items() if it is not None}
+    wide = {
+        name: it for name, it in values.items() if not scheme_of(it) and it.dtype == jnp.float32
+    }
+    if wide and layer.dtype is None:
+        raise ValueError(
+            "prepared() casts the experts to the layer's dtype, and this layer has none. "
+            "Make it with one, such as dtype=jnp.bfloat16."
+        )
+    if not wide or jnp.dtype(layer.dtype).itemsize != 2:
+        return {}
+    return {name: jax.lax.stop_gradient(it).astype(layer.dtype) for name, it in wide.items()}
