@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 from moe_jax.activation import Activation
 from moe_jax.backends.base import Backend
 from moe_jax.experts import Experts
+from moe_jax.lora import LoRA
 from moe_jax.parallel import expert_parallel
 from moe_jax.plan import Plan, make_plan, permute, unpermute
 from moe_jax.quant.array import QuantizedArray
@@ -32,6 +33,7 @@ __all__ = [
     "Activation",
     "Backend",
     "Experts",
+    "LoRA",
     "MoE",
     "Plan",
     "QuantizedArray",

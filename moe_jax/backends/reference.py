@@ -17,6 +17,7 @@ from jaxtyping import Array, Float, Int
 from moe_jax.activation import Activation
 from moe_jax.backends.base import Backend, Options
 from moe_jax.experts import Experts, Matrices, as_dense, without_bare_fp8
+from moe_jax.lora import LoRA
 from moe_jax.quant.activations import quantize_rows, round_rows
 from moe_jax.quant.array import QuantizedArray, with_input_scale
 from moe_jax.quant.codes import amax, finite_part
@@ -27,10 +28,31 @@ from moe_jax.routing.record import Routing
 _einsum = functools.partial(jnp.einsum, precision=jax.lax.Precision.HIGHEST)
 
 
-def _layer(x: Float[Array, "T H"], routing: Routing, experts: Experts, options: Options) -> Array:
+def reference_layer(
+    x: Float[Array, "T H"],
+    routing: Routing,
+    experts: Experts,
+    options: Options,
+    lora: LoRA | None = None,
+    adapter_ids: Int[Array, " T"] | None = None,
+) -> Array:
     indices = jnp.arange(len(experts.w2), dtype=routing.ids.dtype)
     is_routed = (routing.ids[..., None] == indices[None, None]).any((1, 2))
     tokens = _rounded(_only(is_routed[:, None], x), experts.w13)
+
+    def update(index: Array, rows: Float[Array, "T j K"], a: Array, b: Array) -> Array:
+        """What one expert's factors add to the tokens that take them, as [parts, T, j, N]."""
+        takes = (routing.ids == index).any(1)
+        if adapter_ids is None:
+            a, b = (_only(takes.any(), factor[index]) for factor in (a, b))
+            a, b = (factor.reshape(1, -1, *factor.shape[-2:]) for factor in (a, b))
+        else:
+            takes &= (adapter_ids >= 0) & (adapter_ids < len(a))
+            a, b = (factor[:, index].at[adapter_ids].get(mode="clip") for factor in (a, b))
+            a, b = (factor.reshape(len(x), -1, *factor.shape[-2:]) for factor in (a, b))
+            a, b = (_only(takes[:, None, None, None], factor) for factor in (a, b))
+        narrow = _einsum("tjk,tprk->ptjr", _only(takes[:, None, None], rows), a)
+        return _only(takes[None, :, None, None], _einsum("ptjr,tpnr->ptjn", narrow, b))
 
     def activations(index: Array, expert: Experts) -> Float[Array, "T #k I"]:
         chosen = routing.ids == index  # [T, k]
@@ -39,6 +61,8 @@ def _layer(x: Float[Array, "T H"], routing: Routing, experts: Experts, options: 
         if expert.b13 is not None:
             h += _only(chosen.any(), expert.b13)[:, None]
         h = h[:, :, None]  # A token's slots differ only by their weight.
+        if lora is not None:
+            h += lora.scale * update(index, x[:, None], lora.up_a, lora.up_b)
         if not options.weight_on_input:
             return _only(is_mine[..., None], _activate(options.activation, h))
         weights = _only(chosen, routing.weights)[None, ..., None]
@@ -47,8 +71,10 @@ def _layer(x: Float[Array, "T H"], routing: Routing, experts: Experts, options: 
     @jax.checkpoint
     def answer(index: Array, expert: Experts) -> Array:
         chosen = routing.ids == index
-        a = _rounded(activations(index, expert), expert.w2)
-        y = _einsum("tki,hi->tkh", a, _only(chosen.any(), expert.w2))
+        a = activations(index, expert)
+        y = _einsum("tki,hi->tkh", _rounded(a, expert.w2), _only(chosen.any(), expert.w2))
+        if lora is not None:
+            y += lora.scale * update(index, a, lora.down_a, lora.down_b)[0]
         if expert.b2 is not None:
             y += _only(chosen.any(), expert.b2)[None, None]
         if not options.weight_on_input:
@@ -134,4 +160,4 @@ def _only(keep: Array, values: Matrices) -> Array:
     return jnp.where(keep, as_dense(values, jnp.dtype(jnp.float32)), 0)
 
 
-REFERENCE = Backend("reference", _matmul, layer=_layer, schemes=tuple(SCHEMES))
+REFERENCE = Backend("reference", _matmul, layer=reference_layer, schemes=tuple(SCHEMES))

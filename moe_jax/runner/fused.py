@@ -7,10 +7,11 @@ import warnings
 import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from moe_jax.activation import ActivationLike, as_activation
 from moe_jax.backends.base import Options
+from moe_jax.backends.reference import REFERENCE, reference_layer
 from moe_jax.backends.xla import XLA
 from moe_jax.experts import (
     Experts,
@@ -23,12 +24,19 @@ from moe_jax.experts import (
     map_matrices,
 )
 from moe_jax.exporting import check_static_shape
+from moe_jax.lora import LoRA, check_lora, checked_adapter_ids
 from moe_jax.plan import check_row_count
 from moe_jax.routing.record import Routing, as_routing, checked_ids
 from moe_jax.runner.fused_vjp import fused_layer
 from moe_jax.runner.kernel_call import warn_if_lowered_for_gpu
 from moe_jax.runner.passes import Inputs
-from moe_jax.runner.registry import Selected, layer_problem, select, why_unfused
+from moe_jax.runner.registry import (
+    Selected,
+    layer_problem,
+    select,
+    why_lora_is_unfused,
+    why_unfused,
+)
 from moe_jax.runner.sharding import over_tokens
 from moe_jax.runner.tuned import TileSettings, check_tiles, steps_for, usable_tiles
 from moe_jax.runner.unfused import unfused_layer
@@ -46,6 +54,8 @@ def fused_moe(
     token_spec: PartitionSpec | None = None,
     backend: str = "auto",
     tiles: TileSettings = None,
+    lora: LoRA | None = None,
+    adapter_ids: Int[Array, "..."] | None = None,
 ) -> Float[Array, "... H"]:
     """Send each token through its chosen experts and sum their weighted answers.
 
@@ -68,29 +78,38 @@ def fused_moe(
         backend: "auto", "mosaic", "triton", "xla", "reference" or a registered name. A named
             backend that cannot do the call raises an error.
         tiles: a `Tiling` or a `Tuning`, in place of the backend's own rule for its tiles.
+        lora: low-rank updates to w13 and w2. The factors are cast to x's dtype, and read the
+            activations before any rounding to 8 bits.
+        adapter_ids: which of `lora`'s A adapters each token takes. An id outside [0, A), such as
+            -1, takes none.
     """
     options = Options(as_activation(activation), weight_on_input, combine)
     x, routing = jnp.asarray(x), as_routing(routing)
     check_static_shape("x", x.shape)
     check_fit(x, experts, gated=options.activation.gated)
     _check_routing(x, routing)
+    check_lora(lora, experts, gated=options.activation.gated)
+    adapter_ids = checked_adapter_ids(x, lora, adapter_ids)
     check_tiles(tiles, fuse=fuse)
     selected = select(backend, layer_problem(x, experts), x)
     mixed = "w13 and w2 differ in scheme" if is_mixed(experts) else None
-    if obstacle := mixed or why_unfused(selected.backend, options.activation):
+    obstacle = mixed or why_unfused(selected.backend, options.activation)
+    if obstacle := obstacle or why_lora_is_unfused(selected.backend, lora):
         if tiles is not None:
             warnings.warn(f"tiles has no effect: the call is unfused, as {obstacle}.", stacklevel=2)
         fuse, tiles = False, None
     tiles = usable_tiles(tiles, selected.backend, is_named=backend != "auto")
-    return _run(x, routing, experts, options, selected, fuse, token_spec, tiles)
+    return _run(x, routing, experts, lora, adapter_ids, options, selected, fuse, token_spec, tiles)
 
 
 # A jit of its own lets a model's like layers share one trace and one set of kernels.
-@functools.partial(jax.jit, static_argnums=(3, 4, 5, 6, 7))
+@functools.partial(jax.jit, static_argnums=(5, 6, 7, 8, 9))
 def _run(
     x: Array,
     routing: Routing,
     experts: Experts,
+    lora: LoRA | None,
+    adapter_ids: Array | None,
     options: Options,
     selected: Selected,
     fuse: bool,
@@ -99,24 +118,32 @@ def _run(
 ) -> Array:
     backend, gated = selected.backend, options.activation.gated
 
-    def local(per_token: tuple[Array, Routing], experts: Experts) -> Array:
-        x, routing = per_token
+    def local(
+        per_token: tuple[Array, Routing, Array | None], weights: tuple[Experts, LoRA | None]
+    ) -> Array:
+        (x, routing, adapter_ids), (experts, lora) = per_token, weights
         *leading, hidden = x.shape
         shape = (*leading, hidden) if options.combine else (*routing.ids.shape, hidden)
         if routing.ids.size == 0:
             return jnp.zeros_like(x, shape=shape)
         check_row_count(routing.ids.size)
-        x, routing = jax.tree.map(lambda a: a.reshape(math.prod(leading), -1), per_token)
+        x, routing = jax.tree.map(lambda a: a.reshape(math.prod(leading), -1), (x, routing))
+        adapted = lora, None if adapter_ids is None else adapter_ids.ravel()
         inputs = Inputs(x, routing, experts)
         if fuse and (steps := steps_for(backend, tiles, inputs, options)) is not None:
+            assert lora is None  # `why_lora_is_unfused` lets none through to a backend's steps.
             y = fused_layer(steps, selected.fallback, inputs, options)
+        elif fuse and backend == REFERENCE:
+            experts = in_standard_form(experts, gated=gated)
+            y = reference_layer(x, routing, experts, options, *adapted)
         elif fuse and backend.layer is not None:
             form = in_parts if backend == XLA else in_standard_form
             y = backend.layer(
                 x, routing, form(map_matrices(as_cast, experts), gated=gated), options
             )
         else:
-            y = unfused_layer(selected, x, routing, in_parts(experts, gated=gated), options)
+            experts = in_parts(experts, gated=gated)
+            y = unfused_layer(selected, x, routing, experts, options, *adapted)
         return y.reshape(shape)
 
     experts = cast_matrices(experts, x.dtype)
@@ -125,7 +152,11 @@ def _run(
     )
     ids = warn_if_lowered_for_gpu(ids) if selected.saw_no_gpu else ids
     routing = Routing(ids, routing.weights.astype(jnp.float32))
-    return over_tokens(local, (x, routing), experts, token_spec)
+    if lora is not None:
+        if adapter_ids is not None:
+            adapter_ids = checked_ids(adapter_ids, len(lora.down_a))
+        lora = jax.tree.map(lambda factor: factor.astype(x.dtype), lora)
+    return over_tokens(local, (x, routing, adapter_ids), (experts, lora), token_spec)
 
 
 def _check_routing(x: Array, routing: Routing) -> None:

@@ -24,6 +24,7 @@ from moe_jax.experts import (
     sizes_of,
 )
 from moe_jax.formula import NoFormula, formula_of
+from moe_jax.lora import LoRA, check_lora
 
 _BACKENDS: dict[str, Callable[[], Backend]] = {
     "mosaic": mosaic.load,
@@ -70,16 +71,31 @@ def register_backend(backend: Backend) -> None:
 
 
 def choose_backend(
-    x: Array, experts: Experts, *, backend: str = "auto", activation: ActivationLike = "silu"
+    x: Array,
+    experts: Experts,
+    *,
+    backend: str = "auto",
+    activation: ActivationLike = "silu",
+    lora: LoRA | None = None,
 ) -> Choice:
     """The backend that `fused_moe` uses for these arguments, and the reason."""
     check_experts(experts)
+    check_lora(lora, experts, gated=as_activation(activation).gated)
     x = x if hasattr(x, "dtype") else jnp.asarray(x)  # A shape and a dtype are enough.
     choice = _choose(backend, layer_problem(x, experts))
     if obstacle := why_unfused(backend_named(choice.name), as_activation(activation)):
         reason = f"{choice.reason}; the activation runs between the GEMMs, as {obstacle}"
         return Choice(choice.name, reason)
+    if obstacle := why_lora_is_unfused(backend_named(choice.name), lora):
+        return Choice(choice.name, f"{choice.reason}; the call is unfused, as {obstacle}")
     return choice
+
+
+def why_lora_is_unfused(backend: Backend, lora: LoRA | None) -> str | None:
+    """Why the backend's fused path cannot add these updates, or None."""
+    if lora is None or backend == REFERENCE:
+        return None
+    return "LoRA's products run as GEMMs of their own"
 
 
 def why_unfused(backend: Backend, activation: Activation) -> str | None:

@@ -10,9 +10,11 @@ from moe_jax.activation import Activation, activate
 from moe_jax.backends.base import Options, layer_precision
 from moe_jax.backends.xla import XLA
 from moe_jax.experts import Experts, members_of, scheme_of, sizes_of
+from moe_jax.lora import LoRA, updates_of, virtual_ids
 from moe_jax.plan import group_bounds, make_plan, permute, sum_dtype, take_rows, unpermute
 from moe_jax.quant.schemes import is_per_tensor
 from moe_jax.routing.record import Routing
+from moe_jax.runner.low_rank import low_rank_product
 from moe_jax.runner.matmul import differentiable_matmul
 from moe_jax.runner.registry import Selected
 
@@ -25,33 +27,46 @@ def unfused_layer(
     routing: Routing,
     experts: Experts,
     options: Options,
+    lora: LoRA | None = None,
+    adapter_ids: Int[Array, " T"] | None = None,
 ) -> Array:
-    plan = make_plan(routing.ids, len(experts.w2))
+    ids, groups = routing.ids, len(experts.w2)
+    if lora is not None and adapter_ids is not None:
+        adapters = len(lora.down_a)
+        ids, groups = virtual_ids(ids, adapter_ids, groups, adapters), groups * (adapters + 1)
+    plan = make_plan(ids, groups)
     on_input = options.weight_on_input
     row_weights = take_rows(routing.weights.ravel(), plan.row_slots) if on_input else None
     rows, bounds = permute(x, plan), group_bounds(plan.counts)
-    answers = unfused_mlp(selected, rows, bounds, experts, options.activation, row_weights)
+    answers = unfused_mlp(selected, rows, bounds, experts, options.activation, row_weights, lora)
     return unpermute(answers, plan, None if on_input else routing.weights, combine=options.combine)
 
 
 def unfused_mlp(
     selected: Selected,
     rows: Float[Array, "M H"],
-    bounds: Int[Array, " E+1"],
+    groups: Int[Array, " G+1"],
     experts: Experts,
     activation: Activation,
     input_weights: Float[Array, " M"] | None,
+    lora: LoRA | None = None,
 ) -> Float[Array, "M H"]:
     """Each expert's MLP on its own rows. Rows of no expert give zeros.
 
-    The experts are as `in_parts` gives them.
+    The experts are as `in_parts` gives them. `groups` are the bounds of their rows or, if `lora`
+    has several adapters, of the virtual experts'.
     """
     (count, hidden, _), is_out_in = sizes_of(experts), experts.layout == "out_in"
-    wide = sum_dtype(rows.dtype)
+    wide, bounds = sum_dtype(rows.dtype), groups[:: (len(groups) - 1) // count]
 
     def gemm(rows: Array, matrices: Any) -> Array:
         settings = is_out_in, rows.dtype, layer_precision(rows.dtype)
         return differentiable_matmul(selected, rows, matrices, bounds, *settings).astype(wide)
+
+    def with_update(out: Array, rows: Array, which: int) -> Array:
+        if lora is None:
+            return out
+        return out + low_rank_product(selected, rows, updates_of(lora)[which], groups, lora.scale)
 
     def with_bias(out: Array, bias: Array | None) -> Array:
         if bias is None:
@@ -69,11 +84,12 @@ def unfused_mlp(
     shrink = None if input_weights is None else _shrink(rows, input_weights, scheme_of(w13))
     source = rows if shrink is None else rows * shrink.astype(rows.dtype)
     h = jnp.concatenate([gemm(source, matrices) for matrices in members_of(w13)], axis=1)
+    h = with_update(h, source, 0)
     h = with_bias(h if shrink is None else h / shrink, experts.b13)
     if input_weights is not None:
         h *= input_weights[:, None].astype(wide)
     a = activate(activation, jnp.split(h, 1 + activation.gated, axis=1)).astype(rows.dtype)
-    return with_bias(gemm(a, experts.w2), experts.b2).astype(rows.dtype)
+    return with_bias(with_update(gemm(a, experts.w2), a, 1), experts.b2).astype(rows.dtype)
 
 
 def _shrink(
