@@ -48,6 +48,13 @@ class LoRA:
         object.__setattr__(self, "scale", float(self.scale))
 
 
+class Adapters(NamedTuple):
+    """A layer's updates. The shared expert's are those of a stack of one."""
+
+    routed: LoRA | None
+    shared: LoRA | None
+
+
 class Update(NamedTuple):
     """What is added to G matrices [N, K], short of the scale: b·a."""
 

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from moe_jax.experts import Experts, scheme_of
+from moe_jax.lora import FACTORS
 from moe_jax.nn.routed import PLACEMENT, shardings_by_name
 from moe_jax.nn.variables import PreparedWeights, RouterState, make_variable
 
@@ -14,19 +15,28 @@ Layer = TypeVar("Layer", bound=nnx.Module)
 
 # The entries that `prepared` fills, each with the parameter that it is a cast of.
 CASTS = {f"{name}_cast": name for name in ("w13", "w2", "shared_w13", "shared_w2")}
+# The entries that `with_lora` fills: the routed experts' and the shared expert's.
+LORA_PREFIXES = ("lora_", "shared_lora_")
+LORA = tuple(prefix + name for prefix in LORA_PREFIXES for name in FACTORS)
 
 
-def with_entries(original: Layer, entries: dict[str, Any]) -> Layer:
-    """A copy with these values in its state, each on its devices. Any other casts are dropped."""
+def with_entries(
+    original: Layer, entries: dict[str, Any], shardings: dict[str, Any] | None = None
+) -> Layer:
+    """A copy with these values in its state. Any other casts are dropped.
+
+    On a mesh, an entry that is not the routed experts' lies as `shardings` says, or whole.
+    """
     layer: Any = nnx.clone(original)
     routed = {name: entries.get(name, old) for name, old in vars(layer.experts).items()}
-    places = shardings_by_name(Experts(**routed), layer.parallelism)
+    places = shardings_by_name(Experts(**routed), layer.parallelism) | (shardings or {})
     for name, value in (dict.fromkeys(CASTS) | entries).items():
         if value is None:
             setattr(layer, name, nnx.static(None))
             continue
         is_fixed = name in PLACEMENT or isinstance(getattr(layer, name), RouterState)
-        kind = PreparedWeights if name in CASTS else RouterState if is_fixed else nnx.Param
+        trained = nnx.LoRAParam if name in LORA else nnx.Param
+        kind = PreparedWeights if name in CASTS else RouterState if is_fixed else trained
         sharding = places.get(CASTS.get(name, name))
         setattr(layer, name, nnx.data(make_variable(kind, value, layer.parallelism, sharding)))
     return layer

@@ -13,8 +13,9 @@ from jaxtyping import Array, Float, Int
 from moe_jax.activation import ActivationLike, as_activation
 from moe_jax.checkpoints.layer import read_layer
 from moe_jax.experts import Experts
+from moe_jax.nn import adapters as adapting
 from moe_jax.nn import batch_invariance, checks
-from moe_jax.nn.copying import CASTS, casts_of, with_entries
+from moe_jax.nn.copying import CASTS, LORA, casts_of, with_entries
 from moe_jax.nn.initializers import first_state
 from moe_jax.nn.mesh import parallelism
 from moe_jax.nn.routed import RoutedExperts
@@ -178,6 +179,7 @@ class MoE(nnx.Module):
         self.token_spec, self.backend, self.tiles = token_spec, backend, tiles
         on_mesh = parallelism(mesh, axis, tensor_axis, dispatch, chunks, fsdp_axis)
         self.parallelism, self.batch_invariant = on_mesh, batch_invariant
+        self.lora_scale = self.shared_lora_scale = None
 
         entries = Router.entries(
             hidden_size,
@@ -208,7 +210,7 @@ class MoE(nnx.Module):
         )
         batch_invariance.check_settings(self)
         state = first_state(entries, kernel_init, bias_init, param_dtype, on_mesh, rngs)
-        for name, variable in (state | dict.fromkeys(CASTS)).items():
+        for name, variable in (state | dict.fromkeys([*CASTS, *LORA])).items():
             setattr(self, name, variable)
 
     @classmethod
@@ -282,7 +284,34 @@ class MoE(nnx.Module):
 
         Ids and `MoEAux.counts` stay logical. None gives the logical experts in order again.
         """
-        return with_entries(self, part_of(self, RoutedExperts).moved(placement))
+        return adapting.with_placement(self, placement)
+
+    def with_lora(
+        self,
+        rank: int,
+        *,
+        alpha: float | None = None,
+        adapters: int | None = None,
+        param_dtype: Dtype = jnp.float32,
+        rngs: nnx.Rngs,
+    ) -> Self:
+        """A copy whose routed and shared experts have `nnx.LoRAParam` factors, with b's of zeros.
+
+        Args:
+            alpha: the updates are scaled by alpha / rank. None means a scale of 1.
+            adapters: if given, the copy holds this many, and is called with `adapter_ids`.
+            param_dtype: of the factors.
+        """
+        drawn = adapting.first_adapters(self, rank, alpha, adapters, param_dtype, rngs)
+        return adapting.with_adapters(self, drawn)
+
+    def with_adapter(self, index: int | None) -> Self:
+        """A copy with just this one of the layer's adapters or, given None, with no factors."""
+        return adapting.with_adapters(self, adapting.one_adapter(self, index))
+
+    def merged(self) -> Self:
+        """A copy with the updates added to the experts. Quantised ones become floats, and warn."""
+        return adapting.merged(self, self.param_dtype)
 
     def prepared(self) -> Self:
         """A copy with the same parameters, and the experts' float32 matrices cast to `dtype`.
@@ -309,6 +338,7 @@ class MoE(nnx.Module):
         mask: Mask = None,
         routing: Routing | None = None,
         ids: Int[Array, "... k"] | None = None,
+        adapter_ids: Int[Array, "..."] | None = None,
         token_ids: Int[Array, "..."] | None = None,
         router_input: Float[Array, "... H"] | None = None,
         return_aux: bool = False,
@@ -322,6 +352,7 @@ class MoE(nnx.Module):
                 no gradient.
             ids: the experts to use, which the router still weighs, and so learns from. A token
                 whose ids are all negative is routed as usual.
+            adapter_ids: which of the layer's adapters each token takes, or -1 for none.
             token_ids: needed by a layer with a hash table. Other layers have no use for them.
             router_input: what the router reads in place of x.
             return_aux: whether to report the routing, the load and the balance losses.
@@ -332,19 +363,18 @@ class MoE(nnx.Module):
             seen = checks.checked_input("router_input", router_input, x.shape[-1], self.dtype, mask)
             seen = reshard_like(seen, x, x.ndim - 1)
         router, routed = part_of(self, Router), part_of(self, RoutedExperts)
-        shared = part_of(self, SharedExpert)
+        shared, updates = part_of(self, SharedExpert), adapting.adapters_of(self)
+        adapter_ids = adapting.checked_ids(updates, x, adapter_ids)
         if self.batch_invariant:
-            mlps = [(routed.experts, self.activation)]
-            if self.shared_w13 is not None:
-                mlps.append((shared.experts, self.shared_activation or self.activation))
-            batch_invariance.check_call(self, x, [(it, as_activation(f)) for it, f in mlps])
+            batch_invariance.check_call(self, x, adapting.mlps_of(self))
+            adapting.check_batch_invariance(updates, x)
             x, seen = router.settled(x), router.settled(seen)
         logits = router.logits(seen)
         wanted = router.choose(logits, mask, routing, ids, token_ids)
         granted, dropped = router.admit(wanted, mask)
-        y, lost = routed(x, granted)
+        y, lost = routed(x, granted, updates.routed, adapter_ids)
         if self.shared_w13 is not None:
-            y = y.astype(jnp.float32) + shared(x, mask)
+            y = y.astype(jnp.float32) + shared(x, mask, updates.shared, adapter_ids)
         y = router.settled(y.astype(x.dtype))
         if not return_aux:
             return y

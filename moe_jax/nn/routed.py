@@ -1,15 +1,16 @@
 """The layer's routed experts, on one device or across a mesh."""
 
 import dataclasses
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
-from moe_jax.activation import Activation
+from moe_jax.activation import Activation, as_activation
 from moe_jax.experts import Experts, Matrices, scheme_of
+from moe_jax.lora import LoRA
 from moe_jax.nn.checks import check_sizes
 from moe_jax.nn.dense import Dense
 from moe_jax.nn.mesh import Parallelism
@@ -21,6 +22,8 @@ from moe_jax.routing.placement import Placement
 from moe_jax.routing.record import Routing
 from moe_jax.runner.fused import fused_moe
 from moe_jax.runner.tuned import TileSettings
+
+Tree = TypeVar("Tree")
 
 PLACEMENT = tuple(field.name for field in dataclasses.fields(Placement))
 
@@ -89,6 +92,10 @@ class RoutedExperts(Dense):
         return Experts(self.w13, self.w2, self.b13, self.b2)
 
     @property
+    def nonlinearity(self) -> Activation:
+        return as_activation(self.activation)
+
+    @property
     def placement(self) -> Placement | None:
         tables = [getattr(self, name) for name in PLACEMENT]
         return None if tables[0] is None else Placement(*tables)
@@ -112,23 +119,30 @@ class RoutedExperts(Dense):
                 f"The placement is of {len(new.copies)} experts, but the layer has "
                 f"{self.num_experts}. Leave identity experts out of the counts."
             )
-        old, on_mesh = self.placement, self.parallelism
-        if on_mesh is None:
-            sources = sources_of(old, new, self.num_experts)
-            experts = jax.tree.map(lambda array: array[sources], self.experts)
-        else:
-            experts = move_experts(self.experts, old, new, mesh=on_mesh.mesh, axis=on_mesh.axis)
+        experts = self.move(self.experts, new)
         arrays = {name: array for name, array in vars(experts).items() if array is not None}
         return arrays | {name: getattr(new, name, None) for name in PLACEMENT}
 
+    def move(self, stacks: Tree, new: Placement | None) -> Tree:
+        """Arrays that begin with the physical experts, as they would lie under `new`."""
+        old, on_mesh = self.placement, self.parallelism
+        if on_mesh is not None:
+            return move_experts(stacks, old, new, mesh=on_mesh.mesh, axis=on_mesh.axis)
+        sources = sources_of(old, new, self.num_experts)
+        return jax.tree.map(lambda array: array[sources], stacks)
+
     def __call__(
-        self, x: Float[Array, "... H"], routing: Routing
+        self,
+        x: Float[Array, "... H"],
+        routing: Routing,
+        lora: LoRA | None,
+        adapter_ids: Int[Array, "..."] | None,
     ) -> tuple[Float[Array, "... H"], Int[Array, ""] | int]:
         """The experts' weighted sum, in x's dtype or float32, and a dispatcher's drops."""
         settled = self.settled
         if self.latent_in is not None:
             x = settled(self.project(x, self.latent_in.astype(x.dtype)).astype(x.dtype))
-        y, dropped = self._run(x, routing)  # It skips the identity experts' ids.
+        y, dropped = self._run(x, routing, lora, adapter_ids)  # It skips the identity experts' ids.
         if self.identity_experts:
             weight = self.sum_slots(jnp.where(routing.ids >= self.num_experts, routing.weights, 0))
             y = settled(y.astype(jnp.float32) + settled(weight * x.astype(jnp.float32)))
@@ -141,7 +155,7 @@ class RoutedExperts(Dense):
         return y, dropped
 
     def _run(
-        self, x: Float[Array, "... L"], routing: Routing
+        self, x: Float[Array, "... L"], routing: Routing, lora: LoRA | None, ids: Array | None
     ) -> tuple[Float[Array, "... L"], Int[Array, ""] | int]:
         options: dict[str, Any] = {
             "activation": self.activation,
@@ -150,6 +164,8 @@ class RoutedExperts(Dense):
             "backend": self.backend,
             "tiles": self.tiles,
         }
+        if lora is not None:
+            options |= {"lora": lora, "adapter_ids": ids}
         w13, w2 = (
             with_cast(self.w13, self.w13_cast, x.dtype),
             with_cast(self.w2, self.w2_cast, x.dtype),

@@ -1,15 +1,16 @@
 """The layer's shared expert: an MLP that every token passes."""
 
 import dataclasses
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float, Float32
+from jaxtyping import Array, Float, Float32, Int
 
 from moe_jax.activation import Activation, activate, as_activation
 from moe_jax.experts import Experts, Matrices, as_cast
+from moe_jax.lora import LoRA
 from moe_jax.nn.checks import check_sizes
 from moe_jax.nn.dense import Dense, add_bias, project
 from moe_jax.nn.state import Entries, Entry, with_cast
@@ -57,6 +58,10 @@ class SharedExpert(Dense):
         """The weights as a stack of one expert."""
         return self._stack(self.shared_w13, self.shared_w2)
 
+    @property
+    def nonlinearity(self) -> Activation:
+        return as_activation(self.shared_activation or self.activation)
+
     def quantized(self, scheme: str, **options: Any) -> dict[str, Matrices]:
         """The entries of the state that quantising replaces."""
         options.pop("input_scales", None)  # They were measured on the routed experts.
@@ -68,11 +73,20 @@ class SharedExpert(Dense):
         return {name: matrices.to_dense(dtype) for name, matrices in frozen.items()}
 
     @jax.named_scope("shared_expert")
-    def __call__(self, x: Float[Array, "... H"], mask: Mask) -> Float32[Array, "... H"]:
+    def __call__(
+        self,
+        x: Float[Array, "... H"],
+        mask: Mask,
+        lora: LoRA | None,
+        adapter_ids: Int[Array, "..."] | None,
+    ) -> Float32[Array, "... H"]:
         """The MLP, computed in x's dtype, times its scale and σ(x·gate) if there is a gate."""
         is_quantized = any(isinstance(w, QuantizedArray) for w in (self.shared_w13, self.shared_w2))
-        run = self._by_backend if is_quantized or self.batch_invariant else self._dense
-        y = run(x, as_activation(self.shared_activation or self.activation))
+        adapter_ids = None if lora is None else adapter_ids
+        if is_quantized or self.batch_invariant or adapter_ids is not None:
+            y = self._by_backend(x, lora, adapter_ids)
+        else:
+            y = self._dense(x, lora)
         if self.shared_gate is not None:
             gate = jax.nn.sigmoid(self.project(x, self.shared_gate.astype(x.dtype)))
             y = self.settled(y * self.settled(gate))
@@ -81,25 +95,37 @@ class SharedExpert(Dense):
         has_biases = self.shared_b13 is not None or self.shared_b2 is not None
         return without_padding(y, mask) if has_biases else y  # Padding is zeros in x.
 
-    def _dense(self, x: Float[Array, "... H"], activation: Activation) -> Float32[Array, "... H"]:
-        w13, w2 = (as_cast(matrices).astype(x.dtype) for matrices in self._matrices(x.dtype))
+    def _dense(self, x: Float[Array, "... H"], lora: LoRA | None) -> Float32[Array, "... H"]:
+        w13, w2 = (cast(Array, as_cast(it)).astype(x.dtype) for it in self._matrices(x.dtype))
+        lora = jax.tree.map(lambda factor: factor[0].astype(x.dtype), lora)
+
+        def update(rows: Array, a: Array, b: Array, scale: float) -> Float32[Array, "... N"]:
+            return scale * project(project(rows, a).astype(x.dtype), b)
 
         def first(part: Any) -> Float32[Array, "... S"]:
-            bias = None if self.shared_b13 is None else self.shared_b13[part]
-            return add_bias(project(x, w13[part]), bias)
+            h = project(x, w13[part])
+            if lora is not None:
+                a = lora.up_a[part] if lora.up_a.ndim == 3 else lora.up_a
+                h += update(x, a, lora.up_b[part], lora.scale)
+            return add_bias(h, None if self.shared_b13 is None else self.shared_b13[part])
 
-        hidden = activate(activation, [first(0), first(1)] if activation.gated else [first(...)])
-        return add_bias(project(hidden.astype(x.dtype), w2), self.shared_b2)
+        parts = [first(0), first(1)] if self.nonlinearity.gated else [first(...)]
+        hidden = activate(self.nonlinearity, parts).astype(x.dtype)
+        y = project(hidden, w2)
+        if lora is not None:
+            y += update(hidden, lora.down_a, lora.down_b, lora.scale)
+        return add_bias(y, self.shared_b2)
 
     def _by_backend(
-        self, x: Float[Array, "... H"], activation: Activation
+        self, x: Float[Array, "... H"], lora: LoRA | None, adapter_ids: Array | None
     ) -> Float32[Array, "... H"]:
-        """As a routed layer: only its kernels read quantised matrices, or are batch-invariant."""
+        """As a routed layer, which reads codes, sorts by adapter and can be batch-invariant."""
         column = x[..., :1]
         routing = Routing(jnp.zeros_like(column, jnp.int32), jnp.ones_like(column, jnp.float32))
         options: dict[str, Any] = {"token_spec": self.token_spec, "backend": self.backend}
+        options |= {"activation": self.nonlinearity, "lora": lora, "adapter_ids": adapter_ids}
         experts = self._stack(*self._matrices(x.dtype))
-        return fused_moe(x, routing, experts, activation=activation, **options).astype(jnp.float32)
+        return fused_moe(x, routing, experts, **options).astype(jnp.float32)
 
     def _matrices(self, dtype: DTypeLike) -> tuple[Any, Any]:
         w13 = with_cast(self.shared_w13, self.shared_w13_cast, dtype)
