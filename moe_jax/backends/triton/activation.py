@@ -8,6 +8,8 @@ import math
 import triton
 import triton.language as tl
 
+from moe_jax.backends.triton.formula import evaluate, tanh
+
 _ROOT_HALF = tl.constexpr(math.sqrt(0.5))
 _NORMAL_PEAK = tl.constexpr(1 / math.sqrt(2 * math.pi))
 _TANH_GAIN = tl.constexpr(math.sqrt(8 / math.pi))
@@ -15,8 +17,9 @@ _TANH_CUBIC = tl.constexpr(0.044715)
 
 
 @triton.jit
-def gated(gate: tl.tensor, up: tl.tensor, activation: tl.constexpr) -> tuple:
+def gated(gate: tl.tensor, up: tl.tensor, spec: tl.constexpr) -> tuple:
     """A gated activation, and its slopes along the gate and along up."""
+    activation: tl.constexpr = spec.activation
     limit: tl.constexpr = activation.limit
     if activation.softcaps is not None:
         bounded, bounded_slope = _softcap(gate, activation.softcaps[0])
@@ -25,11 +28,11 @@ def gated(gate: tl.tensor, up: tl.tensor, activation: tl.constexpr) -> tuple:
         up, up_slope = _softcap(up, activation.softcaps[1])
         up_slope *= value
     elif limit is None:
-        value, slope = curve(gate, activation)
+        value, slope = curve(gate, spec)
         up_slope = value
     else:
         if activation.alpha is None and activation.clamp == "after":
-            value, slope = curve(gate, activation)
+            value, slope = curve(gate, spec)
             is_capped = value > limit
             value = tl.where(is_capped, limit, value)
         else:
@@ -46,10 +49,12 @@ def gated(gate: tl.tensor, up: tl.tensor, activation: tl.constexpr) -> tuple:
 
 
 @triton.jit
-def curve(h: tl.tensor, activation: tl.constexpr) -> tuple:
+def curve(h: tl.tensor, spec: tl.constexpr) -> tuple:
     """The activation's nonlinearity and its slope."""
-    name: tl.constexpr = activation.name
-    if name == "silu":
+    name: tl.constexpr = spec.activation.name
+    if spec.formula is not None:
+        value, slope = evaluate(h, spec)
+    elif name == "silu":
         value, slope = _times_sigmoid(h, h, 1.0)
     elif name == "gelu":
         share = 0.5 + 0.5 * tl.erf(h * _ROOT_HALF)
@@ -67,8 +72,8 @@ def curve(h: tl.tensor, activation: tl.constexpr) -> tuple:
 @triton.jit
 def _softcap(h: tl.tensor, cap: tl.constexpr) -> tuple:
     """cap·tanh(h/cap) and its slope."""
-    tanh = 2 * tl.sigmoid(h * (2 / cap)) - 1
-    return cap * tanh, 1 - tanh * tanh
+    share = tanh(h * (1 / cap))
+    return cap * share, 1 - share * share
 
 
 @triton.jit

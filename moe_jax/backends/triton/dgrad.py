@@ -32,14 +32,14 @@ def dgrad_act(
     weights: Float[Array, "T k"],
     options: Options,
     keep_scaled: bool,
+    transpose: bool = False,
 ) -> HiddenGradient:
     (parts, size, inner), dtype = hidden.shape, source.dtype
+    matrices = as_weights(w2, transpose=transpose)
+    spec = make_spec(source, size, matrices, layer_precision(dtype), is_crowded=True)
     spec = dataclasses.replace(
-        make_spec(
-            source, size, as_weights(w2, transpose=False), layer_precision(dtype), is_crowded=True
-        ),
+        spec.with_activation(options.activation),
         repeat=size // len(source),
-        activation=options.activation,
         weight_on_input=options.weight_on_input,
     )
     dh, partial_dw, scaled = launch(
@@ -77,7 +77,7 @@ def moe_dgrad_act(
         return
     rows, is_live, across = find_tile(bounds, group, number, spec)
     picks = source_rows(row_slots, rows, is_live, spec.repeat)
-    da = mainloop(source, None, w2, None, None, picks, is_live, group, across, spec)
+    da = mainloop(source, None, w2, None, None, None, picks, is_live, group, across, spec)
 
     weight = row_weights(slot_weights, row_slots, rows, is_live)
     arrays = hidden, hidden + tl.cast(size, tl.int64) * spec.features, dh
@@ -120,18 +120,17 @@ def _carry_back(
 ) -> tl.tensor:
     """Store dh and the scaled activations. Returns each row's partial sum for dw."""
     gates, ups, dh = arrays
-    activation: tl.constexpr = spec.activation
     places, is_real = tile_places(rows, is_live, first + tl.arange(0, da.shape[1]), spec)
     before = weight if spec.weight_on_input else 1.0
     gate = tl.load(gates + places, mask=is_real, other=0.0).to(tl.float32)
-    if activation.gated:
+    if spec.activation.gated:
         up = tl.load(ups + places, mask=is_real, other=0.0).to(tl.float32)
-        value, slope, up_slope = gated(gate * before, up * before, activation)
+        value, slope, up_slope = gated(gate * before, up * before, spec)
         along_weight = slope * gate + up_slope * up
         dh += rows.to(tl.int64)[:, None] * spec.features  # Its rows are twice as long.
         tl.store(dh + places + spec.features, weight * da * up_slope, mask=is_real)
     else:
-        value, slope = curve(gate * before, activation)
+        value, slope = curve(gate * before, spec)
         along_weight = slope * gate
     tl.store(dh + places, weight * da * slope, mask=is_real)
 

@@ -15,7 +15,7 @@ import triton
 import triton.language as tl
 from jaxtyping import Array, Float, Int
 
-from moe_jax.backends.operands import Rows, Weights
+from moe_jax.backends.operands import Rows, Weights, data_of
 from moe_jax.backends.triton.activation import curve, gated
 from moe_jax.backends.triton.launch import launch
 from moe_jax.backends.triton.mainloop import halves, mainloop
@@ -42,12 +42,13 @@ def gemm(
     scales: tuple[Array | None, ...] = None, None
     if weights.scheme is not None:
         scales = weights.quantized.scales, weights.quantized.zero_points
+    second = data_of(weights.arrays[1]) if len(weights.arrays) == 2 else None
     source = rows.values, rows.scales, rows.row_slots, rows.slot_weights
     width = spec.features * (spec.parts if spec.activation is None else 1)
     hidden = jax.ShapeDtypeStruct((spec.parts, rows.size, spec.features), dtype)
     out, kept = launch(
         moe_gemm,
-        [*source, rows.size, bounds, weights.data, *scales, bias],
+        [*source, rows.size, bounds, weights.data, second, *scales, bias],
         [jax.ShapeDtypeStruct((rows.size, width), dtype), hidden if keep_hidden else None],
         dataclasses.replace(spec, repeat=rows.repeat),
         grid=(spec.programs(rows.size),),
@@ -66,6 +67,7 @@ def moe_gemm(
     size: tl.tensor,
     bounds: tl.tensor,
     data: tl.tensor,
+    second: tl.tensor,
     scales: tl.tensor,
     zero_points: tl.tensor,
     bias: tl.tensor,
@@ -78,7 +80,9 @@ def moe_gemm(
         return
     rows, is_live, across = find_tile(bounds, group, number, spec)
     picks = source_rows(row_slots, rows, is_live, spec.repeat)
-    h = mainloop(source, row_scales, data, scales, zero_points, picks, is_live, group, across, spec)
+    h = mainloop(
+        source, row_scales, data, second, scales, zero_points, picks, is_live, group, across, spec
+    )
 
     matrices, features, exists = tile_columns(group, across, spec)
     if bias is not None:
@@ -119,15 +123,14 @@ def _activated(
     spec: tl.constexpr,
 ) -> tl.tensor:
     """act(weight·h), after h has gone to `hidden` if there is one."""
-    activation: tl.constexpr = spec.activation
-    if activation.gated:
+    if spec.activation.gated:
         gate, up = halves(h)
         if hidden is not None:
             tl.store(hidden + places, gate, mask=is_real)
             tl.store(hidden + tl.cast(size, tl.int64) * spec.features + places, up, mask=is_real)
-        value = gated(gate * weight, up * weight, activation)[0]
+        value = gated(gate * weight, up * weight, spec)[0]
     else:
         if hidden is not None:
             tl.store(hidden + places, h, mask=is_real)
-        value = curve(h * weight, activation)[0]
+        value = curve(h * weight, spec)[0]
     return value

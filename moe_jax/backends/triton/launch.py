@@ -1,5 +1,6 @@
 """Calling a Triton kernel from JAX."""
 
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,7 +15,7 @@ from moe_jax.device import device_of
 def launch(
     kernel: triton.JITFunction,
     inputs: Sequence[Array | int | None],
-    outputs: Sequence[jax.ShapeDtypeStruct | None],
+    outputs: Sequence[jax.ShapeDtypeStruct | Array | None],
     spec: Any,
     *,
     grid: tuple[int, ...],
@@ -23,21 +24,32 @@ def launch(
 ) -> list[Any]:
     """Run `kernel(*inputs, *outputs, spec)`. An output that is None stays None.
 
+    The outputs are all types, or all arrays, which the kernel then changes in place.
+
     jax-triton needs that order: it hands over the buffers of inputs before those of outputs,
     and numbers its alignment hints as if constants came last. It gives integers no such hints,
     so every size that a stride is made of belongs in `spec`, a hashable constant.
     """
     names = kernel.arg_names[len(inputs) : -1]
-    absent = {name: None for name, output in zip(names, outputs, strict=True) if output is None}
-    return jax_triton.triton_call(
-        *inputs,
-        **absent,
-        spec=spec,
-        kernel=kernel,
-        out_type=list(outputs),
-        grid=grid,
-        name=kernel.__name__,
-        num_warps=warps,
-        num_stages=stages,
-        compute_capability=device_of(jax.tree.leaves(inputs)[0]).capability,
-    )
+    given = {
+        name: output
+        for name, output in zip(names, outputs, strict=True)
+        if not isinstance(output, jax.ShapeDtypeStruct)
+    }
+    first, in_place = len(jax.tree.leaves(inputs)), len(jax.tree.leaves(given))
+    with warnings.catch_warnings():
+        # Refs, which are to replace the aliases, cannot be used inside a custom derivative.
+        warnings.filterwarnings("ignore", "input_output_aliases is deprecated")
+        return jax_triton.triton_call(
+            *inputs,
+            **given,
+            spec=spec,
+            kernel=kernel,
+            out_type=list(outputs),
+            input_output_aliases={first + index: index for index in range(in_place)},
+            grid=grid,
+            name=kernel.__name__,
+            num_warps=warps,
+            num_stages=stages,
+            compute_capability=device_of(jax.tree.leaves(inputs)[0]).capability,
+        )

@@ -12,6 +12,7 @@ def mainloop(
     source: tl.tensor,
     row_scales: tl.tensor,
     data: tl.tensor,
+    second: tl.tensor,  # Of a pair.
     scales: tl.tensor,
     zero_points: tl.tensor,
     rows: tl.tensor,  # Of the source.
@@ -23,20 +24,18 @@ def mainloop(
     """[rows, columns]. The scales and zero points are None where the format has none."""
     step: tl.constexpr = spec.tiles.depth
     inputs = tl.arange(0, step)
-    matrices, features, exists = tile_columns(group, across, spec)
-    row_pointers = source + rows[:, None] * spec.depth + inputs[None, :]
-    if spec.layout == "in_out":
-        stride: tl.constexpr = spec.features
-        starts = matrices * spec.depth * spec.features + features
-    else:
-        stride: tl.constexpr = 1  # type: ignore[no-redef]
-        starts = (matrices * spec.features + features) * spec.depth
-    weight_pointers = data + starts[None, :] + inputs[:, None] * stride
+    _, features, exists = tile_columns(group, across, spec)
+    row_pointers = source + rows[:, None] * (spec.spans * spec.depth) + inputs[None, :]
+    held: tl.constexpr = spec.parts if second is None else 1  # The parts in one array.
+    stride: tl.constexpr = held * spec.features if spec.layout == "in_out" else 1
+    starts = _column_starts(data, second, group, across, spec)
+    weight_pointers = starts[None, :] + inputs[:, None] * stride
 
     kind: tl.constexpr = tl.int32 if source.dtype.element_ty == tl.int8 else tl.float32
     in_blocks: tl.constexpr = spec.is_eight_bit and spec.quantization.grid[0] > 1
     acc = tl.zeros([rows.shape[0], features.shape[0]], tl.float32 if in_blocks else kind)
-    for start in range(0, spec.depth, step):
+    for position in range(0, spec.spans * spec.padded_depth, step):
+        start = position if spec.spans == 1 else position % spec.padded_depth
         is_input = inside(start + inputs, spec.depth, step)
         left = tl.load(row_pointers, mask=is_live[:, None] & is_input[None, :], other=0.0)
         if spec.is_packed:
@@ -52,6 +51,10 @@ def mainloop(
             acc = tl.dot(left, right, acc, input_precision=spec.precision, out_dtype=kind)
         row_pointers += step
         weight_pointers += step * stride
+        if spec.spans > 1:  # One loop serves both, so that the pipeline does not drain in between.
+            is_last = start + step == spec.padded_depth
+            row_pointers += tl.where(is_last, spec.depth - spec.padded_depth, 0)
+            weight_pointers += tl.where(is_last, _gap(data, second) - spec.padded_depth * stride, 0)
     if spec.is_eight_bit and not in_blocks:
         acc = _scaled(acc, row_scales, scales, rows, is_live, group, across, 0, spec)
     return acc
@@ -61,6 +64,33 @@ def mainloop(
 def halves(acc: tl.tensor) -> tuple:
     """The left and the right half of a tile's columns."""
     return tl.split(tl.permute(tl.reshape(acc, [acc.shape[0], 2, acc.shape[1] // 2]), [0, 2, 1]))
+
+
+@triton.jit
+def _column_starts(
+    data: tl.tensor, second: tl.tensor, group: tl.tensor, across: tl.tensor, spec: tl.constexpr
+) -> tl.tensor:
+    """Where each column of the tile has the weight of its first input."""
+    matrices, features, _ = tile_columns(group, across, spec)
+    parts = tl.arange(0, spec.tiles.columns) // spec.width
+    if second is not None:
+        matrices = group.to(tl.int64)
+    if spec.layout == "out_in":
+        starts = (matrices * spec.features + features) * spec.depth
+    elif second is not None or spec.parts == 1:
+        starts = matrices * spec.depth * spec.features + features
+    else:
+        starts = (group.to(tl.int64) * spec.depth * spec.parts + parts) * spec.features + features
+    if second is not None and spec.spans == 1:  # A choice of pointers would lose the wide loads.
+        starts += parts * _gap(data, second)
+    return data + starts
+
+
+@triton.jit
+def _gap(first: tl.tensor, second: tl.tensor) -> tl.tensor:
+    """How many elements lie from one array's start to another's. Both are aligned to 16 bytes."""
+    size: tl.constexpr = first.dtype.element_ty.primitive_bitwidth // 8
+    return (second.to(tl.int64) - first.to(tl.int64)) // 16 * (16 // size)
 
 
 @triton.jit

@@ -10,6 +10,7 @@ from moe_jax.backends.operands import Weights
 from moe_jax.backends.triton.tiles import Operands, Tiles, gemm_tiles, resized
 from moe_jax.device import device_of
 from moe_jax.experts import Matrices
+from moe_jax.formula import Formula, formula_of
 from moe_jax.plan import most_blocks
 from moe_jax.quant.array import QuantizedArray
 
@@ -33,11 +34,15 @@ class Quantization:
 
 @dataclasses.dataclass(frozen=True)
 class Spec:
-    """Rows [_, depth] in `groups` groups, each times its `parts` matrices of `features` outputs."""
+    """Rows [_, spans·depth] in `groups` groups, each times `parts` matrices of `features` outputs.
+
+    Each span of a row's inputs has matrices of its own.
+    """
 
     groups: int
     parts: int
     features: int
+    spans: int
     depth: int
     layout: str  # That of the `Weights`.
     quantization: Quantization | None
@@ -45,7 +50,15 @@ class Spec:
     precision: str
     repeat: int = 1  # Slots for each row of a gathered source.
     activation: Activation | None = None
+    formula: Formula | None = None  # It stands in for the curve that the activation names.
     weight_on_input: bool = False
+
+    def with_activation(self, activation: Activation) -> "Spec":
+        """A function is left out, as its address would get into the compilation cache's key."""
+        if isinstance(activation.name, str):
+            return dataclasses.replace(self, activation=activation)
+        plain, formula = Activation(gated=activation.gated), formula_of(activation.name)
+        return dataclasses.replace(self, activation=plain, formula=formula)
 
     @property
     def width(self) -> int:
@@ -55,6 +68,10 @@ class Spec:
     @property
     def across(self) -> int:
         return -(-self.features // self.width)
+
+    @property
+    def padded_depth(self) -> int:
+        return -(-self.depth // self.tiles.depth) * self.tiles.depth
 
     @property
     def padded_groups(self) -> int:
@@ -92,7 +109,8 @@ def make_spec(
         groups=groups,
         parts=parts,
         features=features,
-        depth=source.shape[1],
+        spans=weights.k_spans,
+        depth=source.shape[1] // weights.k_spans,
         layout=weights.layout,
         quantization=quantization,
         tiles=resized(tiles, *tile_sizes, operands, device),

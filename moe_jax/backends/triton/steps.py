@@ -2,6 +2,8 @@
 
 import dataclasses
 import itertools
+from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +11,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from moe_jax.activation import Activation
 from moe_jax.backends.base import Order, Problem, layer_precision
-from moe_jax.backends.operands import Rows, Weights, as_weights, quantize_with_xla
+from moe_jax.backends.operands import Rows, Weights, as_weights, quantize_with_xla, wgrad_type
 from moe_jax.backends.triton.dgrad import dgrad_act
 from moe_jax.backends.triton.gemm import gemm
 from moe_jax.backends.triton.sort import sort_slots
@@ -22,6 +24,14 @@ from moe_jax.quant.rows import QuantizedRows
 from moe_jax.tiling import Tiling
 
 
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class _Schedule:
+    """A `Tiling` is for the forward pass. This says which way round that reads its matrices."""
+
+    forward_transposes: bool
+
+
 @dataclasses.dataclass(frozen=True)
 class TritonSteps:
     tiling: Tiling = dataclasses.field(default_factory=Tiling)
@@ -29,7 +39,8 @@ class TritonSteps:
     hidden_gradient = staticmethod(dgrad_act)
 
     def sort(self, ids: Int[Array, "T k"], experts: Experts) -> Order:
-        return sort_slots(ids, len(experts.w2))
+        order = sort_slots(ids, len(experts.w2))
+        return order._replace(schedule=_Schedule(experts.layout == "out_in"))
 
     def up(
         self,
@@ -40,24 +51,31 @@ class TritonSteps:
         input_weights: Array | None,
         keep_hidden: bool,
     ) -> tuple[Array, Array | None]:
-        w13 = as_weights(experts.w13, transpose=True)
+        w13 = as_weights(experts.w13, transpose=experts.layout == "out_in")
         rows = Rows(_operand(source, w13, order.is_routed.any(1)), order.row_slots, input_weights)
         sizes = self.tiling.rows, self.tiling.up_features
         spec = make_spec(rows.values, rows.size, w13, layer_precision(source.dtype), sizes)
-        spec = dataclasses.replace(spec, activation=activation)
+        spec = spec.with_activation(activation)
         return gemm(rows, order.bounds, w13, experts.b13, spec, source.dtype, keep_hidden)
 
     def project(
         self, rows: Array, order: Order, matrices: Matrices, bias: Array | None, transpose: bool
     ) -> Array:
-        sizes = (self.tiling.rows, self.tiling.down_features) if transpose else (None, None)
+        is_forward = transpose == order.schedule.forward_transposes
+        sizes = (self.tiling.rows, self.tiling.down_features) if is_forward else (None, None)
         settings = transpose, rows.dtype, layer_precision(rows.dtype)
         return _plain_gemm(rows, matrices, order.bounds, bias, *settings, sizes)
 
     def outer(self, rows: Array, source: Array, order: Order, transpose: bool) -> Array:
+        out = wgrad_type(len(order.bounds) - 1, rows, source, transpose)
+        return self.wgrad(rows, source, order, transpose, [out])[0]
+
+    def wgrad(
+        self, rows: Array, source: Array, order: Order, transpose: bool, outs: Sequence[Any]
+    ) -> Sequence[Array]:
         sides = Rows(rows), Rows(source, row_slots=order.row_slots)
         left, right = reversed(sides) if transpose else sides
-        return wgrad(left, right, order.bounds, layer_precision(rows.dtype))
+        return wgrad(left, right, order.bounds, layer_precision(rows.dtype), outs)
 
 
 class TritonTuner:
@@ -94,8 +112,10 @@ def weight_gradient(
     bounds: Int[Array, " G+1"],
     *,
     precision: jax.lax.PrecisionLike,
+    dtype: jnp.dtype | None = None,
 ) -> Float[Array, "G K N"]:
-    return wgrad(Rows(lhs), Rows(rhs), bounds, precision)
+    out = wgrad_type(len(bounds) - 1, lhs, rhs, False, dtype)
+    return wgrad(Rows(lhs), Rows(rhs), bounds, precision, [out])[0]
 
 
 def _plain_gemm(
@@ -108,7 +128,7 @@ def _plain_gemm(
     precision: jax.lax.PrecisionLike,
     tile_sizes: tuple[int | None, int | None] = (None, None),
 ) -> Float[Array, "M N"]:
-    weights = as_weights(matrices, transpose=transpose)
+    weights = as_weights(matrices, transpose=transpose, splits_k=True)
     rows = Rows(_operand(source, weights, is_grouped(len(source), bounds)))
     spec = make_spec(rows.values, rows.size, weights, precision, tile_sizes)
     return gemm(rows, bounds, weights, bias, spec, dtype)[0]

@@ -8,7 +8,8 @@ import pytest
 from jax.sharding import PartitionSpec as P
 
 from moe_jax import Routing, fused_moe, grouped_matmul, quantize
-from tests.backends.triton.without_gpu import compiled_kernels, on_card
+from tests.backends.triton.test_interpreted import every_operation
+from tests.backends.triton.without_gpu import lowered, on_card
 from tests.big_layers import QWEN, abstract_layer
 
 pytestmark = pytest.mark.triton
@@ -32,7 +33,7 @@ def training(layer):
 def kernels_for(capability, function, *arguments):
     name, kibibytes = CARDS[capability]
     with on_card(name):
-        kernels = compiled_kernels(function, *arguments)
+        _, kernels = lowered(function, *arguments)
     for kernel in kernels:
         assert kernel.capability == capability
         assert kernel.shared_bytes <= kibibytes * 1024, kernel
@@ -58,6 +59,34 @@ def test_both_passes_of_a_large_batch(capability):
     spilled = int(re.search(r"(\d+) bytes spill stores", report)[1])
     # Without wgmma the widest tile takes every register, and a word or two may not fit.
     assert spilled <= (0 if capability == 90 else 16), report
+
+
+def test_a_trainers_pair_is_read_and_summed_in_place():
+    def step(layer):
+        def run(x, experts):
+            return fused_moe(x, layer.routing, experts, backend="triton")
+
+        sums = jax.tree.map(jax.new_ref, (layer.x, layer.experts))
+        y, pull_back = jax.vjp(run, layer.x, layer.experts)
+        pull_back.with_refs(*sums)(y)
+        return jax.tree.map(jax.freeze, sums)
+
+    layer = abstract_layer(512, *QWEN, form="in_out pair", masters=True)
+    with on_card(CARDS[90][0]):
+        program, (_, *products) = lowered(step, layer)
+
+    assert not re.search(r"stablehlo\.(transpose|concatenate).*<128x\d+x", program)
+    assert program.count("#stablehlo.output_operand_alias") == 3
+    for kernel in products:
+        assert not re.search(r"ld\.global\S*\.b16", kernel.ptx)
+        assert "cp.async.cg" in kernel.ptx
+
+
+def test_every_operation_of_a_formula():
+    def run(layer):
+        return fused_moe(*layer, backend="triton", activation=every_operation)
+
+    assert "ex2.approx" in kernels_for(80, run, abstract_layer(1, 16, 16, 1, 1))[1].ptx
 
 
 @pytest.mark.parametrize(
@@ -92,7 +121,7 @@ def test_one_slot_under_a_mesh():
         return forward((x, routing, layer.experts))
 
     with jax.set_mesh(mesh):
-        assert len(compiled_kernels(sharded, layer)) == 3
+        assert len(lowered(sharded, layer)[1]) == 3
 
 
 @pytest.mark.parametrize(("precision", "passes"), [(None, 1), ("highest", 3)])

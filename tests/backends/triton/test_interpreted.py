@@ -4,10 +4,14 @@ The interpreter has no bfloat16, and takes about 50 ms for a program.
 """
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from moe_jax import fused_moe, grouped_matmul, make_plan, quantize
+from moe_jax import Activation, fused_moe, grouped_matmul, make_plan, quantize
+from moe_jax.backends.base import Order
+from moe_jax.backends.triton import load
+from moe_jax.formula import OPERATIONS, formula_of
 from tests.backends.triton.without_gpu import interpreting, on_card
 from tests.layers import ACTIVATIONS, assert_close, assert_conforms, normal, random_layer
 
@@ -56,6 +60,39 @@ def test_both_passes_with_biases_and_skipped_slots(shape, activation, options):
 def test_activations_and_their_slopes(name):
     layer = random_layer(9, 8, 16, 1, 1)
     assert_conforms(layer, backend="triton", activation=ACTIVATIONS[name], weight_on_input=True)
+
+
+def every_operation(h):
+    smooth = jnp.tanh(h) * jax.nn.sigmoid(h) + jax.lax.erf(h) - jnp.sin(h) / (2 + jnp.cos(h))
+    bent = jnp.minimum(jnp.maximum(h, -0.5), 1.0) + jnp.log(1 + jnp.exp(h))
+    return jnp.where(h < 0.25, smooth, bent) + jnp.sqrt(1 + jnp.abs(h)) * (h <= 1)
+
+
+def test_every_operation_of_a_formula():
+    assert {term.operation for term in formula_of(every_operation).terms} >= set(OPERATIONS)
+    layer = random_layer(9, 8, 16, 1, 1, gated=False)
+    assert_conforms(layer, backend="triton", activation=Activation(every_operation, gated=False))
+
+
+@pytest.mark.parametrize("form", ["pair", "in_out", "in_out pair"])
+def test_a_trainers_forms(form):
+    layer = random_layer(11, 24, 136, 2, 1, dtype="float16")
+    assert_conforms(layer, form, backend="triton")
+
+
+@pytest.mark.parametrize("transpose", [False, True])
+def test_float32_gradients_are_added_to_a_pair_of_sums(transpose):
+    rows, source = normal(0, (5, 2 * 136), "float16"), normal(1, (5, 72), "float16")
+    order = Order(np.int32([3, 0, 4, 1, 2]), None, np.int32([0, 0, 5]), None)
+    terms = np.split(rows.astype(float).T @ source[order.row_slots].astype(float), 2)
+    terms = [term.T if transpose else term for term in terms]
+    sums = [normal(seed, (2, *terms[0].shape)) for seed in (2, 3)]
+
+    got = jax.jit(load().steps.wgrad, static_argnums=3)(rows, source, order, transpose, sums)
+
+    assert_close(
+        got, [it + np.stack([0 * term, term]) for it, term in zip(sums, terms, strict=True)], 2e-7
+    )
 
 
 @pytest.mark.parametrize(

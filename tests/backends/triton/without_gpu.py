@@ -47,8 +47,8 @@ class Kernel:
         return done.stderr
 
 
-def compiled_kernels(function, *arguments):
-    """Lower through jax-triton, with a mock for the launcher that only JAX's CUDA plugin has."""
+def lowered(function, *arguments):
+    """The program's text and its kernels. A mock is the launcher that only the CUDA plugin has."""
     launcher = mock.Mock()
     launcher.TritonKernel = lambda name, warps, _, shared, ptx, __, capability: Kernel(
         name, warps, shared, capability, ptx
@@ -59,8 +59,9 @@ def compiled_kernels(function, *arguments):
         mock.patch.object(library, "triton_kernel_call_lib", launcher),
         mock.patch.object(library.TritonFunction, "_kernel_cache", {}),
     ):
-        jax.jit(function).trace(*arguments).lower(lowering_platforms=("cuda",))
-    return list(dict.fromkeys(call.args[0] for call in launcher.TritonKernelCall.call_args_list))
+        program = jax.jit(function).trace(*arguments).lower(lowering_platforms=("cuda",))
+    kernels = dict.fromkeys(call.args[0] for call in launcher.TritonKernelCall.call_args_list)
+    return program.as_text(), list(kernels)
 
 
 @contextlib.contextmanager
@@ -79,10 +80,12 @@ def interpreting():
     jax.clear_caches()
 
 
-def _interpreted_call(*inputs, kernel, out_type, grid, spec, **_):
-    def run(arrays):
+def _interpreted_call(*inputs, kernel, out_type, grid, spec, input_output_aliases, **named):
+    def run(arrays, in_place):
         # Whatever a kernel leaves unwritten is NaN, or an index far out of range.
         outputs = jax.tree.map(_poisoned, out_type)
+        for number, array in in_place.items():
+            jax.tree.leaves(outputs)[number][...] = array
         given = [
             np.ascontiguousarray(array) if array is not None else value
             for array, value in zip(arrays, inputs_as_constants, strict=True)
@@ -93,7 +96,9 @@ def _interpreted_call(*inputs, kernel, out_type, grid, spec, **_):
 
     inputs_as_constants = [None if isinstance(value, jax.Array) else value for value in inputs]
     arrays = [value if isinstance(value, jax.Array) else None for value in inputs]
-    return jax.pure_callback(run, out_type, arrays)
+    operands = jax.tree.leaves([inputs, [named.get(name) for name in kernel.arg_names]])
+    in_place = {output: operands[operand] for operand, output in input_output_aliases.items()}
+    return jax.pure_callback(run, jax.eval_shape(lambda it: it, out_type), arrays, in_place)
 
 
 def _poisoned(like):
@@ -136,9 +141,8 @@ def _within(spans, access, mask_position):
     def checked(*arguments):
         addresses, mask = np.broadcast_arrays(arguments[0].data, arguments[mask_position].data)
         used = addresses[mask.astype(bool)]
-        assert used.size == 0 or any(
-            start <= used.min() and used.max() < start + size for start, size in spans
-        ), f"{access} is out of bounds"
+        inside = [(start <= used) & (used < start + size) for start, size in spans]
+        assert np.any(inside, axis=0).all(), f"{access} is out of bounds"
         return unchecked(*arguments)
 
     return mock.patch.object(interpreter.interpreter_builder, access, checked)
