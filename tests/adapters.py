@@ -60,6 +60,7 @@ def _with_gradients(function, layer, lora, adapter_ids, options):
         return function(x, routing, layer.experts, **adapted, **dict(options))
 
     y, pull_back = jax.vjp(run, layer.x, layer.routing.weights, lora)
+    cotangent = normal(7, y.shape, "bfloat16").astype(y.dtype)
     dx, dweights, dlora = pull_back(
         jnp.zeros_like(y) + normal(7, y.shape, "bfloat16").astype(y.dtype)
     )
