@@ -5,11 +5,13 @@ from typing import Any, NoReturn
 
 import jax.numpy as jnp
 
-from moe_jax.backends.base import KERNEL_SCHEMES, Backend, Problem
+from moe_jax.backends.base import Backend, Problem
 from moe_jax.backends.triton.extra import trouble
 from moe_jax.device import Device
+from moe_jax.quant.schemes import SCHEMES
 
 MOST_EXPERTS = 4096  # Every program reads the bounds of all groups.
+_SCHEMES = tuple(SCHEMES)
 _DTYPES = (jnp.bfloat16, jnp.float16, jnp.float32)
 
 
@@ -24,7 +26,7 @@ def device_obstacle(device: Device) -> str | None:
 def load() -> Backend:
     """The backend. Where its extra cannot be used, it refuses every call and says why."""
     if trouble():
-        return Backend("triton", _unusable, schemes=KERNEL_SCHEMES, obstacle=lambda _: trouble())
+        return Backend("triton", _unusable, schemes=_SCHEMES, obstacle=lambda _: trouble())
     from moe_jax.backends.triton.steps import TritonSteps, TritonTuner, matmul, weight_gradient
 
     return Backend(
@@ -33,7 +35,7 @@ def load() -> Backend:
         weight_gradient=weight_gradient,
         steps=TritonSteps(),
         tuner=TritonTuner(),
-        schemes=KERNEL_SCHEMES,
+        schemes=_SCHEMES,
         obstacle=_obstacle,
     )
 

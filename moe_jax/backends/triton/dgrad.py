@@ -12,14 +12,18 @@ import triton
 import triton.language as tl
 from jaxtyping import Array, Float
 
+from moe_jax.activation import activate
 from moe_jax.backends.base import HiddenGradient, Options, Order, layer_precision
-from moe_jax.backends.operands import as_weights
 from moe_jax.backends.triton.activation import curve, gated
 from moe_jax.backends.triton.gemm import row_weights
 from moe_jax.backends.triton.launch import launch
-from moe_jax.backends.triton.mainloop import halves, mainloop
+from moe_jax.backends.triton.mainloop import Stored, halves, mainloop, stored_arrays
 from moe_jax.backends.triton.schedule import find_group, find_tile, source_rows, tile_places
-from moe_jax.backends.triton.spec import make_spec
+from moe_jax.backends.triton.spec import make_spec, weights_of
+from moe_jax.experts import Matrices
+from moe_jax.plan import is_grouped, take_rows
+from moe_jax.quant.activations import round_rows
+from moe_jax.quant.array import QuantizedArray
 
 _STRIP = tl.constexpr(32)
 
@@ -27,7 +31,7 @@ _STRIP = tl.constexpr(32)
 def dgrad_act(
     source: Float[Array, "_ H"],
     order: Order,
-    w2: Float[Array, "E H I"],
+    w2: Matrices,
     hidden: Float[Array, "parts n I"],
     weights: Float[Array, "T k"],
     options: Options,
@@ -35,16 +39,20 @@ def dgrad_act(
     transpose: bool = False,
 ) -> HiddenGradient:
     (parts, size, inner), dtype = hidden.shape, source.dtype
-    matrices = as_weights(w2, transpose=transpose)
+    matrices = weights_of(w2, transpose=transpose)
     spec = make_spec(source, size, matrices, layer_precision(dtype), is_crowded=True)
     spec = dataclasses.replace(
         spec.with_activation(options.activation),
         repeat=size // len(source),
         weight_on_input=options.weight_on_input,
     )
+    rounded = None
+    if matrices.needs_8_bit_rows and (keep_scaled or not options.weight_on_input):
+        rounded = _rounded_activations(hidden, order, weights, matrices.quantized, options)
+    rows = source, order.row_slots, weights, size, order.bounds
     dh, partial_dw, scaled = launch(
         moe_dgrad_act,
-        [source, order.row_slots, weights, size, order.bounds, w2, hidden],
+        [*rows, *stored_arrays(matrices), hidden, rounded],
         [
             jax.ShapeDtypeStruct((size, parts * inner), dtype),
             jax.ShapeDtypeStruct((spec.across, size), jnp.float32),
@@ -54,8 +62,25 @@ def dgrad_act(
         grid=(spec.programs(size),),
         warps=spec.tiles.warps,
         stages=spec.tiles.stages,
+        registers=spec.tiles.registers,
     )
     return HiddenGradient(dh, partial_dw.sum(0), scaled)
+
+
+def _rounded_activations(
+    hidden: Float[Array, "parts n I"],
+    order: Order,
+    weights: Float[Array, "T k"],
+    w2: QuantizedArray,
+    options: Options,
+) -> Float[Array, "n I"]:
+    """The activations as w2 was given them. Their scales depend on more than a tile."""
+    h = hidden.astype(jnp.float32)
+    if options.weight_on_input:
+        h *= take_rows(weights.ravel(), order.row_slots)[None, :, None]
+    a = activate(options.activation, jnp.unstack(h)).astype(hidden.dtype)
+    is_used = is_grouped(len(a), order.bounds)
+    return round_rows(jnp.where(is_used[:, None], a, 0), w2).astype(hidden.dtype)
 
 
 @triton.jit
@@ -65,8 +90,13 @@ def moe_dgrad_act(
     slot_weights: tl.tensor,
     size: tl.tensor,
     bounds: tl.tensor,
-    w2: tl.tensor,
+    data: tl.tensor,
+    second: tl.tensor,
+    scales: tl.tensor,
+    zero_points: tl.tensor,
+    matrix_scales: tl.tensor,
     hidden: tl.tensor,
+    rounded: tl.tensor,
     dh: tl.tensor,
     partial_dw: tl.tensor,
     scaled: tl.tensor,
@@ -77,11 +107,12 @@ def moe_dgrad_act(
         return
     rows, is_live, across = find_tile(bounds, group, number, spec)
     picks = source_rows(row_slots, rows, is_live, spec.repeat)
-    da = mainloop(source, None, w2, None, None, None, picks, is_live, group, across, spec)
+    w2 = Stored(data, second, scales, zero_points, matrix_scales)
+    da = mainloop(source, None, w2, picks, is_live, group, across, spec)
 
     weight = row_weights(slot_weights, row_slots, rows, is_live)
-    arrays = hidden, hidden + tl.cast(size, tl.int64) * spec.features, dh
-    dw = _in_strips(da, weight, rows, is_live, across * spec.width, arrays, scaled, spec)
+    arrays = hidden, hidden + tl.cast(size, tl.int64) * spec.features, rounded, dh, scaled
+    dw = _in_strips(da, weight, rows, is_live, across * spec.width, arrays, spec)
     tl.store(partial_dw + across.to(tl.int64) * size + rows, dw, mask=is_live)
 
 
@@ -93,17 +124,16 @@ def _in_strips(
     is_live: tl.tensor,
     first: tl.tensor,
     arrays: tl.tuple,
-    scaled: tl.tensor,
     spec: tl.constexpr,
 ) -> tl.tensor:
     """`_carry_back` on a few columns at a time, since a whole tile would spill registers."""
     if da.shape[1] > _STRIP:
         left, right = halves(da)
-        dw = _in_strips(left, weight, rows, is_live, first, arrays, scaled, spec)
+        dw = _in_strips(left, weight, rows, is_live, first, arrays, spec)
         first += left.shape[1]
-        dw += _in_strips(right, weight, rows, is_live, first, arrays, scaled, spec)
+        dw += _in_strips(right, weight, rows, is_live, first, arrays, spec)
     else:
-        dw = _carry_back(da, weight, rows, is_live, first, arrays, scaled, spec)
+        dw = _carry_back(da, weight, rows, is_live, first, arrays, spec)
     return dw
 
 
@@ -115,11 +145,10 @@ def _carry_back(
     is_live: tl.tensor,
     first: tl.tensor,
     arrays: tl.tuple,
-    scaled: tl.tensor,
     spec: tl.constexpr,
 ) -> tl.tensor:
     """Store dh and the scaled activations. Returns each row's partial sum for dw."""
-    gates, ups, dh = arrays
+    gates, ups, rounded, dh, scaled = arrays
     places, is_real = tile_places(rows, is_live, first + tl.arange(0, da.shape[1]), spec)
     before = weight if spec.weight_on_input else 1.0
     gate = tl.load(gates + places, mask=is_real, other=0.0).to(tl.float32)
@@ -134,6 +163,8 @@ def _carry_back(
         along_weight = slope * gate
     tl.store(dh + places, weight * da * slope, mask=is_real)
 
+    if rounded is not None:
+        value = tl.load(rounded + places, mask=is_real, other=0.0).to(tl.float32)
     if not spec.weight_on_input:
         along_weight = value
         value *= weight

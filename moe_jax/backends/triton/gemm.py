@@ -15,10 +15,10 @@ import triton
 import triton.language as tl
 from jaxtyping import Array, Float, Int
 
-from moe_jax.backends.operands import Rows, Weights, data_of
+from moe_jax.backends.operands import Rows, Weights
 from moe_jax.backends.triton.activation import curve, gated
 from moe_jax.backends.triton.launch import launch
-from moe_jax.backends.triton.mainloop import halves, mainloop
+from moe_jax.backends.triton.mainloop import Stored, halves, mainloop, stored_arrays
 from moe_jax.backends.triton.schedule import (
     find_group,
     find_tile,
@@ -39,21 +39,18 @@ def gemm(
     keep_hidden: bool = False,
 ) -> tuple[Float[Array, "n N"], Float[Array, "parts n N"] | None]:
     """The result, with its parts side by side if there is no activation; and h, if it is kept."""
-    scales: tuple[Array | None, ...] = None, None
-    if weights.scheme is not None:
-        scales = weights.quantized.scales, weights.quantized.zero_points
-    second = data_of(weights.arrays[1]) if len(weights.arrays) == 2 else None
     source = rows.values, rows.scales, rows.row_slots, rows.slot_weights
     width = spec.features * (spec.parts if spec.activation is None else 1)
     hidden = jax.ShapeDtypeStruct((spec.parts, rows.size, spec.features), dtype)
     out, kept = launch(
         moe_gemm,
-        [*source, rows.size, bounds, weights.data, second, *scales, bias],
+        [*source, rows.size, bounds, *stored_arrays(weights), bias],
         [jax.ShapeDtypeStruct((rows.size, width), dtype), hidden if keep_hidden else None],
         dataclasses.replace(spec, repeat=rows.repeat),
         grid=(spec.programs(rows.size),),
         warps=spec.tiles.warps,
         stages=spec.tiles.stages,
+        registers=spec.tiles.registers,
     )
     return out, kept
 
@@ -70,6 +67,7 @@ def moe_gemm(
     second: tl.tensor,
     scales: tl.tensor,
     zero_points: tl.tensor,
+    matrix_scales: tl.tensor,
     bias: tl.tensor,
     out: tl.tensor,
     hidden: tl.tensor,
@@ -80,9 +78,8 @@ def moe_gemm(
         return
     rows, is_live, across = find_tile(bounds, group, number, spec)
     picks = source_rows(row_slots, rows, is_live, spec.repeat)
-    h = mainloop(
-        source, row_scales, data, second, scales, zero_points, picks, is_live, group, across, spec
-    )
+    stored = Stored(data, second, scales, zero_points, matrix_scales)
+    h = mainloop(source, row_scales, stored, picks, is_live, group, across, spec)
 
     matrices, features, exists = tile_columns(group, across, spec)
     if bias is not None:

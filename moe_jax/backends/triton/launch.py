@@ -11,6 +11,9 @@ from jaxtyping import Array
 
 from moe_jax.device import device_of
 
+# Unless told, Triton refuses Ampere even a pointer to NVFP4's scales, which are read as bytes.
+_FP8 = ("fp8e4nv",)
+
 
 def launch(
     kernel: triton.JITFunction,
@@ -21,6 +24,7 @@ def launch(
     grid: tuple[int, ...],
     warps: int,
     stages: int = 1,
+    registers: int | None = None,
 ) -> list[Any]:
     """Run `kernel(*inputs, *outputs, spec)`. An output that is None stays None.
 
@@ -47,6 +51,7 @@ def launch(
             kernel=kernel,
             out_type=list(outputs),
             input_output_aliases={first + index: index for index in range(in_place)},
+            backend_options={"maxnreg": registers, "supported_fp8_dtypes": _FP8},
             grid=grid,
             name=kernel.__name__,
             num_warps=warps,

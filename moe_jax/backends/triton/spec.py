@@ -1,18 +1,20 @@
 """What a GEMM kernel is compiled for."""
 
 import dataclasses
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from moe_jax.activation import Activation
-from moe_jax.backends.operands import Weights
+from moe_jax.backends.operands import Weights, as_weights
 from moe_jax.backends.triton.tiles import Operands, Tiles, gemm_tiles, resized
 from moe_jax.device import device_of
-from moe_jax.experts import Matrices
+from moe_jax.experts import Matrices, scheme_of
 from moe_jax.formula import Formula, formula_of
 from moe_jax.plan import most_blocks
 from moe_jax.quant.array import QuantizedArray
+from moe_jax.quant.schemes import SCHEMES
 
 # The names under which JAX lets a float32 product round its operands.
 _LOW_PRECISIONS = {
@@ -23,20 +25,30 @@ _LOW_PRECISIONS = {
 
 @dataclasses.dataclass(frozen=True)
 class Quantization:
-    """How quantised matrices are stored. `block` is the features and inputs under one scale."""
+    """How quantised matrices [N, K] are stored, whichever way a product reads them."""
 
     bits: int
-    block: tuple[int, int]
-    grid: tuple[int, int]  # The scales of one matrix: along its inputs, then its features.
-    is_packed: bool
-    is_mxfp4: bool
+    codes: str | None  # The scheme's, if they are packed.
+    shape: tuple[int, int]
+    pitch: int  # Of the rows of codes that are not packed.
+    block: tuple[int, int]  # The rows and columns under one scale.
+    grid: tuple[int, int]  # The scales of one matrix: along K, then N.
+
+
+@dataclasses.dataclass(frozen=True)
+class Window:
+    """What a K step dequantises: `height` rows by `length` columns, of each of `parts` matrices."""
+
+    parts: int
+    height: int
+    length: int
 
 
 @dataclasses.dataclass(frozen=True)
 class Spec:
     """Rows [_, spans·depth] in `groups` groups, each times `parts` matrices of `features` outputs.
 
-    Each span of a row's inputs has matrices of its own.
+    Each span of a row's inputs has matrices of its own: one of a pair, or a quantised part.
     """
 
     groups: int
@@ -78,15 +90,28 @@ class Spec:
         return max(32, 1 << (self.groups - 1).bit_length())
 
     @property
-    def is_packed(self) -> bool:
-        return self.quantization is not None and self.quantization.is_packed
+    def dequantizes(self) -> bool:
+        return _dequantizes(self.quantization, self.layout)
+
+    @property
+    def window(self) -> Window:
+        if self.layout == "out_in":
+            return Window(self.parts, self.width, self.tiles.depth)
+        return Window(1, self.tiles.depth, self.width)
 
     @property
     def is_eight_bit(self) -> bool:
-        return self.quantization is not None and not self.quantization.is_packed
+        return self.quantization is not None and not self.dequantizes
 
     def programs(self, rows: int) -> int:
         return most_blocks(rows, self.groups, self.tiles.rows) * self.across
+
+
+def weights_of(matrices: Any, *, transpose: bool, splits_k: bool = False) -> Weights:
+    """`as_weights`. Quantised matrices stay [E, parts, N, K]; "in_out" then sums over parts·N."""
+    if transpose or scheme_of(matrices) is None:
+        return as_weights(matrices, transpose=transpose, splits_k=splits_k)
+    return dataclasses.replace(as_weights(matrices, transpose=True), layout="in_out")
 
 
 def make_spec(
@@ -98,19 +123,22 @@ def make_spec(
     is_crowded: bool = False,
 ) -> Spec:
     """`tile_sizes` is rows and columns."""
-    groups, parts, features, _ = weights.shape
+    (groups, parts, features, _), spans = weights.shape, weights.k_spans
     bits, quantization = 8 * source.dtype.itemsize, _quantization(weights.arrays[0])
     operands = Operands(bits, bits, is_crowded=is_crowded)
     if quantization is not None:
-        operands = Operands(bits, quantization.bits, quantization.is_packed)
+        dequantizes = _dequantizes(quantization, weights.layout)
+        operands = Operands(bits, quantization.bits, dequantizes, weights.layout == "in_out")
+        if operands.is_reversed:
+            parts, spans, features = 1, weights.quantized.shape[1], quantization.shape[1]
     device = device_of(source)
     tiles = gemm_tiles(rows, groups, parts * features, operands, device)
     return Spec(
         groups=groups,
         parts=parts,
         features=features,
-        spans=weights.k_spans,
-        depth=source.shape[1] // weights.k_spans,
+        spans=spans,
+        depth=source.shape[1] // spans,
         layout=weights.layout,
         quantization=quantization,
         tiles=resized(tiles, *tile_sizes, operands, device),
@@ -131,5 +159,10 @@ def _quantization(matrices: Matrices) -> Quantization | None:
     if not isinstance(matrices, QuantizedArray):
         return None
     *_, down, across = matrices.scales.shape
-    is_packed, is_mxfp4 = not matrices.rounds_activations, matrices.scheme == "mxfp4"
-    return Quantization(matrices.bits, matrices.block, (down, across), is_packed, is_mxfp4)
+    storage = SCHEMES[matrices.scheme].codes, matrices.matrix_shape, matrices.data.shape[-1]
+    return Quantization(matrices.bits, *storage, matrices.block, (down, across))
+
+
+def _dequantizes(quantization: Quantization | None, layout: str) -> bool:
+    """Only the forward pass of w8a8 multiplies the codes themselves."""
+    return quantization is not None and (quantization.codes is not None or layout == "in_out")

@@ -22,6 +22,7 @@ class Tiles:
     columns: int
     depth: int
     stages: int
+    registers: int | None = None  # The most that a thread may have.
 
     @property
     def warps(self) -> int:
@@ -33,8 +34,13 @@ class Operands(NamedTuple):
 
     row_bits: int
     weight_bits: int
-    is_packed: bool = False
+    dequantizes: bool = False
+    is_reversed: bool = False  # It sums over the rows of quantised matrices, as dgrad does.
     is_crowded: bool = False  # It keeps a second tile in registers, beside its accumulator.
+
+    @property
+    def narrowest(self) -> int:
+        return TILE[1] if self.is_reversed else WIDTHS[0]
 
 
 # Up to a mean of so many rows in a group, these tiles, for 16-bit operands. Short tiles only
@@ -58,8 +64,8 @@ def gemm_tiles(rows: int, groups: int, features: int, operands: Operands, device
     tiles = next(tiles for most, tiles in _BY_MEAN_ROWS if rows <= most * groups)
     tiles = _for_operands(tiles, operands, device)
     row_tiles = most_blocks(rows, groups, tiles.rows)
-    columns = _covering(features, tiles.columns, WIDTHS[0])
-    while columns > WIDTHS[0] and row_tiles * -(-features // columns) < device.sms:
+    columns = _covering(features, tiles.columns, operands.narrowest)
+    while columns > operands.narrowest and row_tiles * -(-features // columns) < device.sms:
         columns //= 2
     return resized(tiles, None, columns, operands, device)
 
@@ -93,15 +99,17 @@ def resized(
 def _for_operands(tiles: Tiles, operands: Operands, device: Device) -> Tiles:
     """The same bytes in a step, and no larger a tile than registers and shared memory hold."""
     rows, columns, depth = tiles.rows, tiles.columns, tiles.depth * 16 // operands.row_bits
-    if operands.is_packed:
+    if operands.dequantizes and not operands.is_reversed:
         depth = max(depth, TILE[1])
-    if operands.is_crowded or operands.is_packed or operands.row_bits == 8:
+    if operands.is_crowded or operands.dequantizes or operands.row_bits == 8:
         columns, depth = min(columns, 128), min(depth, 128)
     if operands.row_bits == 32:  # Both operands are split in two, in registers.
         rows, columns = min(rows, 64), min(columns, 64)
     if columns == WIDTHS[-1] and device.capability not in _MULTIPLY_IN_SHARED_MEMORY:
         depth //= 2  # Operands pass through registers, of which the accumulator leaves few.
-    tiles = Tiles(rows, columns, depth, tiles.stages)
+    # With 128 registers two programs fit, and one multiplies while the other dequantises.
+    in_pairs = operands.is_reversed and operands.row_bits == 16 and device.capability == 90
+    tiles = Tiles(rows, columns, depth, tiles.stages, 128 if in_pairs and rows == 128 else None)
     while _room_for_stages(tiles, operands, device) < _FEWEST_STAGES:
         tiles = dataclasses.replace(tiles, columns=tiles.columns // 2)
     return tiles
@@ -109,8 +117,8 @@ def _for_operands(tiles: Tiles, operands: Operands, device: Device) -> Tiles:
 
 def _room_for_stages(tiles: Tiles, operands: Operands, device: Device) -> int:
     stage = (tiles.rows * operands.row_bits + tiles.columns * operands.weight_bits) * tiles.depth
-    # Weights that are unpacked or split pass through shared memory once more.
-    passes = operands.is_packed + 2 * (operands.row_bits == 32)
+    # Weights that are dequantised or split pass through shared memory once more.
+    passes = operands.dequantizes + 2 * (operands.row_bits == 32)
     extra = passes * tiles.columns * tiles.depth * operands.row_bits
     return (8 * shared_memory(device) - extra) // stage
 

@@ -71,7 +71,7 @@ def test_a_trainers_pair_is_read_and_summed_in_place():
         pull_back.with_refs(*sums)(y)
         return jax.tree.map(jax.freeze, sums)
 
-    layer = abstract_layer(512, *QWEN, form="in_out pair", masters=True)
+    layer = abstract_layer(512, 2048, 776, 128, 8, form="in_out pair", masters=True)
     with on_card(CARDS[90][0]):
         program, (_, *products) = lowered(step, layer)
 
@@ -101,6 +101,7 @@ def test_every_operation_of_a_formula():
         (89, 8192, "bfloat16", "int4_w4a16", {}),
         (80, 16, "float16", "int8_w8a16", {"group_size": 32, "zero_points": True}),
         (90, 512, "bfloat16", "mxfp4", {}),
+        (80, 512, "bfloat16", "nvfp4", {}),
     ],
     ids=str,
 )

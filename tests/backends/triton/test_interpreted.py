@@ -3,6 +3,8 @@
 The interpreter has no bfloat16, and takes about 50 ms for a program.
 """
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -12,6 +14,7 @@ from moe_jax import Activation, fused_moe, grouped_matmul, make_plan, quantize
 from moe_jax.backends.base import Order
 from moe_jax.backends.triton import load
 from moe_jax.formula import OPERATIONS, formula_of
+from tests.backends.test_quantized import quantized, uneven_layer
 from tests.backends.triton.without_gpu import interpreting, on_card
 from tests.layers import ACTIVATIONS, assert_close, assert_conforms, normal, random_layer
 
@@ -103,6 +106,8 @@ def test_float32_gradients_are_added_to_a_pair_of_sums(transpose):
         ("int8_w8a16", {}),
         ("int4_w4a16", {"group_size": 32, "zero_points": True}),
         ("mxfp4", {}),
+        ("nvfp4", {}),
+        ("int4_w4a8", {}),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -114,6 +119,20 @@ def test_quantised_weights(scheme, settings):
     got = fused_moe(x, routing, experts, backend="triton")
 
     assert_close(got, fused_moe(x, routing, experts, backend="reference"), 2e-3)
+
+
+@pytest.mark.parametrize(
+    "name", ["fp8_block", "fp8_tensor", "int8_channel", "int8_w8a16 g64 zeros", "nvfp4"]
+)
+def test_quantised_matrices_are_read_along_their_rows(name):
+    w13 = quantized(uneven_layer(1, 136, 136, 2, 1), name).experts.w13
+    rows, bounds = normal(0, (5, 2 * 136)), np.int32([0, 2, 5])
+    settings = {"transpose_rhs": False, "dtype": rows.dtype, "precision": "highest"}
+
+    got = jax.jit(functools.partial(load().matmul, **settings))(rows, w13, bounds)
+
+    dense = np.asarray(w13.to_dense()).reshape(2, -1, 136)
+    assert_close([got[:2], got[2:]], [rows[:2] @ dense[0], rows[2:] @ dense[1]], 1e-6)
 
 
 def test_a_group_of_several_bands_between_rows_of_no_group():
