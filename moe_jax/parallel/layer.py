@@ -151,7 +151,9 @@ def _run(
     token_axes = split.even + split.uneven
 
     # Cast first, so that whatever must move travels in x's dtype.
-    experts = cast_matrices(in_parts(experts, gated=settings.options.activation.gated), x.dtype)
+    experts = cast_matrices(experts, x.dtype)
+    if axes.tensor:
+        experts = in_parts(experts, gated=settings.options.activation.gated)
     specs, gathered = _weight_specs(experts, mesh, axes, token_axes)
     shapes = jax.tree.map(lambda array: jax.ShapeDtypeStruct(array.shape, array.dtype), experts)
 

@@ -7,9 +7,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from moe_jax.parallel.layout import RankAxis
 from moe_jax.parallel.dispatcher import MovingDispatcher, route_of
-from moe_jax.parallel.layout import check_positive
+from moe_jax.parallel.layout import RankAxis, check_positive
 from moe_jax.parallel.prefill import input_weights, one_slot_each
 from moe_jax.parallel.records import CombineInput, DispatchOutput, Handle
 from moe_jax.parallel.transport import Inbox, plan_route, send_back

@@ -8,8 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from moe_jax.parallel.layout import RankAxis
-from moe_jax.parallel.layout import count_ranks
+from moe_jax.parallel.layout import RankAxis, count_ranks
 from moe_jax.parallel.transport import Route
 from moe_jax.quant.rows import QuantizedRows
 from moe_jax.routing.record import Routing

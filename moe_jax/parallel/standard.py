@@ -5,8 +5,8 @@ import dataclasses
 import jax
 from jaxtyping import Array, Float
 
-from moe_jax.parallel.layout import RankAxis
 from moe_jax.parallel.dispatcher import Dispatcher
+from moe_jax.parallel.layout import RankAxis
 from moe_jax.parallel.records import CombineInput, DispatchOutput, Handle
 from moe_jax.plan import sum_dtype
 from moe_jax.routing.record import Routing

@@ -29,7 +29,10 @@ class TokenSplit:
 
 
 def split_tokens(
-    x: Shaped[Array, "... H"], mesh: Mesh | AbstractMesh, axes: list[str], token_spec: PartitionSpec | None
+    x: Shaped[Array, "... H"],
+    mesh: Mesh | AbstractMesh,
+    axes: list[str],
+    token_spec: PartitionSpec | None,
 ) -> TokenSplit:
     """Divide the tokens over `axes`, keeping as much as possible of the way they lie already."""
     leading = x.shape[:-1]

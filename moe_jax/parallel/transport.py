@@ -18,8 +18,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Int, Shaped
 
 from moe_jax.parallel import rows as row_moves
-from moe_jax.parallel.layout import RankAxis
-from moe_jax.parallel.layout import count_ranks, dispatched, notify
+from moe_jax.parallel.layout import RankAxis, count_ranks, dispatched, notify
 from moe_jax.plan import check_row_count
 from moe_jax.routing.queues import line_up, queue_lengths, starts_of
 
@@ -133,7 +132,9 @@ def _deliver(outbox: Shaped[Array, "outbox H"], route: Route) -> Shaped[Array, "
     return row_moves.spread(arrived, route.landing, route.inbox_rows)
 
 
-def _ragged(box: Array, runs: Runs, incoming: Int[Array, "R G"], size: int, axis: RankAxis) -> Array:
+def _ragged(
+    box: Array, runs: Runs, incoming: Int[Array, "R G"], size: int, axis: RankAxis
+) -> Array:
     """Send the `runs` of `box`, and receive runs of the sizes `incoming` into `size` rows."""
     lists = (jnp.ravel(a) for a in (runs.starts, runs.sizes, runs.remote_starts, incoming))  # type: ignore[arg-type]
     return jax.lax.ragged_all_to_all(box, row_moves.unwritten(box, size), *lists, axis_name=axis)

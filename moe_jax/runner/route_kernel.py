@@ -20,7 +20,8 @@ from moe_jax.routing.scores import Score, weigh
 from moe_jax.routing.selection import Selection, choose
 from moe_jax.runner.kernel_call import call_kernels
 from moe_jax.runner.registry import backend_named, candidates, is_for_gpus
-from moe_jax.runner.sharding import over_tokens, vary_alike, vary_over
+from moe_jax.runner.sharding import over_tokens
+from moe_jax.runner.varying import vary_alike, vary_over
 
 
 @dataclasses.dataclass(frozen=True)

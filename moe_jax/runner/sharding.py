@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, PyTree
 
+from moe_jax.experts import Prepared
 from moe_jax.routing.sharding import (
     free_axes,
     mesh_of,
@@ -24,8 +25,13 @@ from moe_jax.routing.sharding import (
     splits_of,
 )
 from moe_jax.runner.pipelines import mesh_here, per_stage, retyped
-from moe_jax.runner.varying import all_varying_axes, share_over, vary_alike, with_weights
-from moe_jax.runner.varying import vary_over as vary_over
+from moe_jax.runner.varying import (
+    all_varying_axes,
+    is_prepared,
+    share_over,
+    vary_alike,
+    with_weights,
+)
 
 
 def over_tokens(
@@ -70,7 +76,8 @@ def on_devices(
         mapped = jax.shard_map(
             function, mesh=here, in_specs=in_specs, out_specs=out_specs, axis_names=names
         )
-        arguments = jax.tree.map(functools.partial(_moved, here), arguments, in_specs)
+        move = functools.partial(_moved, here)
+        arguments = jax.tree.map(move, arguments, in_specs, is_leaf=is_prepared)
         if not (outer := all_varying_axes(arguments)):
             return mapped(*arguments)
         return retyped(mapped(*retyped(share_over(arguments, outer), frozenset())), outer)
@@ -87,13 +94,24 @@ def further_splits(array: Array, spec: PartitionSpec, axes: Collection[str]) -> 
     return PartitionSpec(*further)
 
 
-def _moved(mesh: Mesh | AbstractMesh, array: Array, spec: PartitionSpec) -> Array:
-    """`shard_map` moves data along automatic axes itself, but not along explicit ones."""
-    if mesh.explicit_axes or array.dtype.itemsize != 2:
-        return reshard(array, mesh, spec)
-    # This asks for nothing, but without it XLA gathers a cast's float32 operand and not its result.
-    anyhow = PartitionSpec(*[PartitionSpec.UNCONSTRAINED] * array.ndim)
-    return jax.lax.with_sharding_constraint(array, NamedSharding(mesh, anyhow))
+def _moved(mesh: Mesh | AbstractMesh, array: Any, spec: Any) -> Any:
+    """`shard_map` moves data along automatic axes itself, but not along explicit ones.
+
+    An array that need not move stays the caller's own, which a `scan` does not stack again.
+    """
+    if isinstance(array, Prepared):
+        master, copy = _moved(mesh, array.master, spec.master), _moved(mesh, array.copy, spec.copy)
+        if mesh.explicit_axes:
+            return Prepared(master, copy)
+        # This asks for nothing, but without it XLA gathers the cast's operand and not its result.
+        anyhow = PartitionSpec(*[PartitionSpec.UNCONSTRAINED] * copy.ndim)
+        return Prepared(master, jax.lax.with_sharding_constraint(copy, NamedSharding(mesh, anyhow)))
+    wanted = [
+        tuple(name for name in names if name in mesh.explicit_axes)
+        for names in padded_splits(spec, jnp.ndim(array))
+    ]
+    is_there = splits_of(array) == wanted and not jax.typeof(array).sharding.mesh.empty
+    return array if is_there else reshard(array, mesh, spec)
 
 
 def _token_spec(x: Array, mesh: AbstractMesh, wanted: PartitionSpec | None) -> PartitionSpec:

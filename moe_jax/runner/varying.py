@@ -13,6 +13,7 @@ from jax.sharding import PartitionSpec
 from jaxtyping import Array, PyTree
 
 from moe_jax.compat import name_when_recomputed, varying_axes
+from moe_jax.experts import Prepared
 from moe_jax.plan import sum_dtype
 from moe_jax.routing.sharding import names_in
 
@@ -45,6 +46,10 @@ def share_over(tree: Tree, axes: frozenset[str]) -> Tree:
     return jax.tree.map(lambda array: _whole(axes, array, PartitionSpec()), tree)
 
 
+def is_prepared(node: Any) -> bool:
+    return isinstance(node, Prepared)
+
+
 def with_weights(
     function: Callable[[Any, Any], Any], per_token: PyTree, shards: PyTree, splits: PyTree
 ) -> Any:
@@ -54,26 +59,43 @@ def with_weights(
     over the devices in float32, and scattered.
     """
     axes = all_varying_axes((per_token, shards))
-
-    def run(per_token: PyTree, shards: PyTree) -> Any:
-        weights = jax.tree.map(functools.partial(_whole, axes), shards, splits)
-        return function(per_token, jax.tree.map(_gathered_p.bind, weights) if is_split else weights)
-
     names = names_in(itertools.chain(*jax.tree.leaves(splits)))
     is_split = any(jax.lax.axis_size(name) > 1 for name in names)
-    return (jax.checkpoint(run, policy=_KEEP_ACTIVATIONS) if is_split else run)(per_token, shards)
+
+    def whole(shard: Any, split: Any) -> Any:
+        if isinstance(shard, Prepared):
+            copy = whole(shard.copy, split.copy)
+            return Prepared(_as_if_gathered(axes, split.master, shard.master, copy), copy)
+        array = _whole(axes, shard, split)
+        return _gathered_p.bind(array) if is_split else array
+
+    def run(per_token: PyTree, shards: PyTree) -> Any:
+        return function(per_token, jax.tree.map(whole, shards, splits, is_leaf=is_prepared))
+
+    if is_split:
+        return jax.checkpoint(run, policy=_KEEP_ACTIVATIONS)(per_token, shards)
+    if all(axes <= varying_axes(shard) for shard in jax.tree.leaves(shards)):
+        return function(per_token, shards)
+    return jax.checkpoint(run, policy=_keep_all_but_casts, prevent_cse=False)(per_token, shards)
+
+
+def _keep_all_but_casts(primitive: Primitive, *_: Any, **__: Any) -> bool:
+    """Saved after its `pcast`, a weight is a new array, which a `scan` would stack again."""
+    return primitive.name != "pvary"
+
+
+def _gather(axes: frozenset[str], split: PartitionSpec, shard: Array) -> Array:
+    # In this order, the gradient is scattered before it is summed over the other axes.
+    array = vary_over(shard, axes)
+    for axis, names in enumerate(split):
+        if names:
+            array = jax.lax.all_gather(array, names, axis=axis, tiled=True)
+    return array
 
 
 def _whole(axes: frozenset[str], shard: Array, split: PartitionSpec) -> Array:
     """The gathered array, varying over `axes`."""
-
-    def gather(shard: Array) -> Array:
-        # In this order, the gradient is scattered before it is summed over the other axes.
-        array = vary_over(shard, axes)
-        for axis, names in enumerate(split):
-            if names:
-                array = jax.lax.all_gather(array, names, axis=axis, tiled=True)
-        return array
+    gather = functools.partial(_gather, axes, split)
 
     def with_wide_tangent(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
         wide = tangents[0].astype(sum_dtype(shard.dtype))
@@ -86,6 +108,22 @@ def _whole(axes: frozenset[str], shard: Array, split: PartitionSpec) -> Array:
     differentiable = jax.custom_jvp(gather)
     differentiable.defjvp(with_wide_tangent)
     return differentiable(shard)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def _as_if_gathered(
+    axes: frozenset[str], split: PartitionSpec, master: Array, copy: Array
+) -> Array:
+    """A master is there only to be given a gradient, so its gathered copy stands in for it."""
+    return copy.astype(master.dtype)
+
+
+@_as_if_gathered.defjvp
+def _masters_tangent(
+    axes: frozenset[str], split: PartitionSpec, primals: Any, tangents: Any
+) -> tuple[Array, Array]:
+    master, copy = primals
+    return copy.astype(master.dtype), _gather(axes, split, tangents[0])
 
 
 # The identity. Where a caller's `jax.checkpoint` repeats the forward pass, the backward pass comes
