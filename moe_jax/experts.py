@@ -14,6 +14,7 @@ from moe_jax.exporting import register_record
 from moe_jax.quant.array import ActivationOrderedArray, QuantizedArray, with_parts
 from moe_jax.quant.gradients import straight_through
 from moe_jax.quant.sharding import BIAS, reshape_rows
+from moe_jax.quant.trained import with_frozen_codes
 
 
 @jax.tree_util.register_dataclass
@@ -183,7 +184,7 @@ def cast_matrices(experts: Experts, dtype: jnp.dtype) -> Experts:
 
     def cast_one(matrices: Any) -> Any:
         if scheme_of(matrices):
-            return jax.lax.stop_gradient(matrices)
+            return with_frozen_codes(matrices)
         master = matrices.master if isinstance(matrices, Prepared) else matrices
         if master.dtype != jnp.float32 or dtype.itemsize >= 4:
             return master.astype(dtype)

@@ -31,6 +31,7 @@ from moe_jax.quant.array import (
 from moe_jax.quant.loop import map_stack
 from moe_jax.quant.schemes import check_extras, scale_block
 from moe_jax.quant.sharding import BIAS, keeping_splits, reshape_rows
+from moe_jax.quant.trained import with_master
 from moe_jax.quant.weights import quantize_matrices
 
 
@@ -75,6 +76,21 @@ def quantize(
         pair = list(map(with_input_scale, pair, input_scales))
     w13, w2 = map(with_source, pair, [experts.w13, experts.w2])
     return Experts(w13, w2, experts.b13, experts.b2)
+
+
+def rounded_for_training(experts: Experts, scheme: str | None) -> Experts:
+    """What a call's `scheme=` stands for: `quantize`, with gradients that reach the floats."""
+    if scheme is None:
+        return experts
+    if experts.scheme is not None:
+        raise ValueError(
+            f"scheme={scheme!r} rounds float experts as they are trained, but these are "
+            f"{experts.scheme} already. Leave it out to keep them frozen, or dequantise them first."
+        )
+    floats = _in_stored_form(experts)
+    codes = quantize(jax.lax.stop_gradient(floats), scheme)
+    w13, w2 = with_master(codes.w13, floats.w13), with_master(codes.w2, floats.w2)
+    return dataclasses.replace(floats, w13=w13, w2=w2)
 
 
 def dequantize(experts: Experts, dtype: DTypeLike = jnp.float32) -> Experts:

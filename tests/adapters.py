@@ -61,7 +61,5 @@ def _with_gradients(function, layer, lora, adapter_ids, options):
 
     y, pull_back = jax.vjp(run, layer.x, layer.routing.weights, lora)
     cotangent = normal(7, y.shape, "bfloat16").astype(y.dtype)
-    dx, dweights, dlora = pull_back(
-        jnp.zeros_like(y) + normal(7, y.shape, "bfloat16").astype(y.dtype)
-    )
+    dx, dweights, dlora = pull_back(jnp.zeros_like(y) + cotangent)
     return {"y": y, "x": dx, "weights": dweights, **factors_of(dlora)}

@@ -20,9 +20,12 @@ from moe_jax.experts import Experts, Matrices, as_dense, without_bare_fp8
 from moe_jax.lora import LoRA
 from moe_jax.quant.activations import quantize_rows, round_rows
 from moe_jax.quant.array import QuantizedArray, with_input_scale
-from moe_jax.quant.codes import amax, finite_part
+from moe_jax.quant.blocks import pad_to_blocks
+from moe_jax.quant.codes import amax, finite_part, limit_of, to_operand
+from moe_jax.quant.gradients import straight_through
 from moe_jax.quant.loop import as_bytes, from_bytes, map_stack
-from moe_jax.quant.schemes import SCHEMES, is_per_tensor
+from moe_jax.quant.schemes import BLOCK_SIDE, SCHEMES, is_per_tensor
+from moe_jax.quant.trained import FP8_BACKWARD, TrainedArray
 from moe_jax.routing.record import Routing
 
 _einsum = functools.partial(jnp.einsum, precision=jax.lax.Precision.HIGHEST)
@@ -57,10 +60,11 @@ def reference_layer(
     def activations(index: Array, expert: Experts) -> Float[Array, "T #k I"]:
         chosen = routing.ids == index  # [T, k]
         is_mine = chosen.any(1)[:, None]
-        h = _einsum("th,pih->pti", _only(is_mine, tokens), _only(chosen.any(), expert.w13))
+        # A token's slots differ only by their weight, so one row stands for them all.
+        rounded, exact = (_only(is_mine, rows)[:, None] for rows in (tokens, x))
+        h = _product(rounded, exact, expert.w13, chosen.any())
         if expert.b13 is not None:
-            h += _only(chosen.any(), expert.b13)[:, None]
-        h = h[:, :, None]  # A token's slots differ only by their weight.
+            h += _only(chosen.any(), expert.b13)[:, None, None]
         if lora is not None:
             h += lora.scale * update(index, x[:, None], lora.up_a, lora.up_b)
         if not options.weight_on_input:
@@ -72,7 +76,7 @@ def reference_layer(
     def answer(index: Array, expert: Experts) -> Array:
         chosen = routing.ids == index
         a = activations(index, expert)
-        y = _einsum("tki,hi->tkh", _rounded(a, expert.w2), _only(chosen.any(), expert.w2))
+        y = _product(_rounded(a, expert.w2), a, expert.w2, chosen.any())[0]
         if lora is not None:
             y += lora.scale * update(index, a, lora.down_a, lora.down_b)[0]
         if expert.b2 is not None:
@@ -93,6 +97,47 @@ def reference_layer(
     return _sum_over(answer, (indices, experts), jnp.zeros_like(x, jnp.float32, shape)).astype(
         x.dtype
     )
+
+
+def _product(
+    rounded: Float[Array, "T j K"], exact: Float[Array, "T j K"], matrices: Matrices, is_used: Array
+) -> Float[Array, "parts T j N"]:
+    """The rounded rows times one expert's matrices. The exact ones give a master's gradient."""
+
+    def times(rows: Array, matrices: Matrices) -> Array:
+        dense = _only(is_used, matrices).reshape(-1, *matrices.shape[-2:])
+        return _einsum("tjk,pnk->ptjn", rows, dense)
+
+    out = times(rounded, matrices)
+    if not isinstance(matrices, TrainedArray):
+        return out
+    if matrices.scheme in FP8_BACKWARD:
+        out = _with_fp8_gradient(out, matrices)
+    by_master = times(jax.lax.stop_gradient(exact), matrices.master)
+    return out + straight_through(by_master, jnp.zeros_like(out))
+
+
+@jax.custom_vjp
+def _with_fp8_gradient(out: Float[Array, "parts T j N"], matrices: QuantizedArray) -> Array:
+    return out
+
+
+def _round_gradient(matrices: QuantizedArray, g: Array) -> tuple[Array, None]:
+    """With a scale for every 128 outputs of a part, or one for a row of g times the channels'."""
+
+    def in_fp8(values: Array, axis: int | tuple[int, ...]) -> Array:
+        peak, fp8 = jnp.abs(values).max(axis, keepdims=True), jnp.float8_e4m3fn
+        step = jnp.where(peak == 0, 1, peak / limit_of(fp8))
+        return to_operand(values / step, fp8).astype(jnp.float32) * step
+
+    if matrices.scheme == "fp8_channel":
+        channels = matrices.scales.reshape(len(g), 1, 1, -1)
+        return in_fp8(g * channels, (0, 3)) / channels, None
+    blocks = pad_to_blocks(g, (1, BLOCK_SIDE)).reshape(*g.shape[:3], -1, BLOCK_SIDE)
+    return in_fp8(blocks, 4).reshape(*g.shape[:3], -1)[..., : g.shape[3]], None
+
+
+_with_fp8_gradient.defvjp(lambda out, matrices: (out, matrices), _round_gradient)
 
 
 def _activate(activation: Activation, h: Float[Array, "parts ..."]) -> Array:

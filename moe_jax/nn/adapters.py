@@ -29,6 +29,7 @@ from moe_jax.nn.routed import RoutedExperts
 from moe_jax.nn.shared import SharedExpert
 from moe_jax.nn.state import part_of
 from moe_jax.quant.sharding import keeping_splits, splits_of
+from moe_jax.quantization import rounded_for_training
 from moe_jax.routing.placement import Placement
 from moe_jax.runner.registry import backend_named, why_lora_is_unfused
 
@@ -161,9 +162,12 @@ def checked_ids(
     return checked_adapter_ids(x, adapters.routed or adapters.shared, adapter_ids)
 
 
-def check_batch_invariance(adapters: Adapters, x: Float[Array, "... H"]) -> None:
-    """Raise if the updates would take a GPU's call off the fused kernels."""
-    for lora in adapters if device_of(x).is_gpu else ():
+def check_batch_invariance(layer: Any, x: Float[Array, "... H"]) -> None:
+    """`check_call` on the experts as they are run, and that the updates leave them fused."""
+    rounded = functools.partial(rounded_for_training, scheme=layer.scheme)
+    mlps = [(jax.eval_shape(rounded, experts), f) for experts, f in mlps_of(layer)]
+    batch_invariance.check_call(layer, x, mlps)
+    for lora in adapters_of(layer) if device_of(x).is_gpu else ():
         if obstacle := why_lora_is_unfused(backend_named(batch_invariance.BACKEND), lora):
             batch_invariance.refuse(
                 f"XLA would combine the answers, as {obstacle}", "Call merged() first"

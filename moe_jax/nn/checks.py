@@ -11,6 +11,7 @@ from flax.typing import Dtype
 from jaxtyping import Array, Float
 
 from moe_jax.experts import is_plain_float
+from moe_jax.quant.schemes import scheme_named
 from moe_jax.routing.inputs import Mask, without_padding
 from moe_jax.runner.registry import check_backend_name
 from moe_jax.runner.tuned import TileSettings, check_tiles
@@ -32,9 +33,13 @@ def check_numbers(above: float, **values: float) -> None:
             raise ValueError(f"{name}={value} must be finite and above {above}.")
 
 
-def check_call_settings(dtype: Dtype | None, backend: str, tiles: TileSettings) -> None:
+def check_call_settings(
+    dtype: Dtype | None, backend: str, tiles: TileSettings, scheme: str | None = None
+) -> None:
     check_backend_name(backend)
     check_tiles(tiles)
+    if scheme is not None:
+        scheme_named(scheme)
     if dtype is not None:
         check_float_dtype("dtype", dtype)
 

@@ -8,7 +8,9 @@ from flax import nnx
 
 from moe_jax.experts import Experts, scheme_of
 from moe_jax.lora import FACTORS
-from moe_jax.nn.routed import PLACEMENT, shardings_by_name
+from moe_jax.nn.routed import PLACEMENT, RoutedExperts, shardings_by_name
+from moe_jax.nn.shared import SharedExpert
+from moe_jax.nn.state import part_of
 from moe_jax.nn.variables import PreparedWeights, RouterState, make_variable
 
 Layer = TypeVar("Layer", bound=nnx.Module)
@@ -30,6 +32,9 @@ def with_entries(
     layer: Any = nnx.clone(original)
     routed = {name: entries.get(name, old) for name, old in vars(layer.experts).items()}
     places = shardings_by_name(Experts(**routed), layer.parallelism) | (shardings or {})
+    casts = {name: entries.get(f"{name}_cast", old) for name, old in routed.items()}
+    of_casts = shardings_by_name(Experts(**casts), layer.parallelism)
+    places |= {f"{name}_cast": sharding for name, sharding in of_casts.items()}
     for name, value in (dict.fromkeys(CASTS) | entries).items():
         if value is None:
             setattr(layer, name, nnx.static(None))
@@ -37,13 +42,23 @@ def with_entries(
         is_fixed = name in PLACEMENT or isinstance(getattr(layer, name), RouterState)
         trained = nnx.LoRAParam if name in LORA else nnx.Param
         kind = PreparedWeights if name in CASTS else RouterState if is_fixed else trained
-        sharding = places.get(CASTS.get(name, name))
+        sharding = places.get(name)
         setattr(layer, name, nnx.data(make_variable(kind, value, layer.parallelism, sharding)))
     return layer
 
 
-def casts_of(layer: Any) -> dict[str, jax.Array]:
-    """The experts' float32 matrices in the layer's 16-bit dtype, as entries."""
+def quantized_entries(layer: Any, scheme: str, shared: bool, **options: Any) -> dict[str, Any]:
+    matrices = part_of(layer, RoutedExperts).quantized(scheme, **options)
+    if shared and layer.shared_w13 is not None:
+        matrices |= part_of(layer, SharedExpert).quantized(scheme, **options)
+    return matrices
+
+
+def casts_of(layer: Any) -> dict[str, Any]:
+    """The experts' matrices in the layer's scheme, or their float32 ones in its 16-bit dtype."""
+    if layer.scheme is not None:
+        codes = quantized_entries(jax.lax.stop_gradient(layer), layer.scheme, shared=True)
+        return {f"{name}_cast": matrices for name, matrices in codes.items()}
     variables = {name: getattr(layer, parameter) for name, parameter in CASTS.items()}
     values = {name: it.get_value() for name, it in variables.items() if it is not None}
     wide = {

@@ -15,7 +15,7 @@ from moe_jax.checkpoints.layer import read_layer
 from moe_jax.experts import Experts
 from moe_jax.nn import adapters as adapting
 from moe_jax.nn import batch_invariance, checks
-from moe_jax.nn.copying import CASTS, LORA, casts_of, with_entries
+from moe_jax.nn.copying import CASTS, LORA, casts_of, quantized_entries, with_entries
 from moe_jax.nn.initializers import first_state
 from moe_jax.nn.mesh import parallelism
 from moe_jax.nn.routed import RoutedExperts
@@ -64,6 +64,7 @@ class MoE(nnx.Module):
         use_shared_bias: whether the shared expert has biases.
         shared_scale: multiplies the shared expert's answer.
         shared_activation: the shared expert's own. None means `activation`.
+        scheme: as in `fused_moe`: the routed and the shared experts are trained through rounding.
         batch_invariant: whether a token must get the same bits in any batch, replayed or not and
             under `jax.grad` too, on the `mosaic` backend. Other GPU backends are then refused.
         dtype: of the computation and the output. None means x's.
@@ -134,6 +135,7 @@ class MoE(nnx.Module):
         use_shared_bias: bool = False,
         shared_scale: float = 1.0,
         shared_activation: ActivationLike | None = None,
+        scheme: str | None = None,
         batch_invariant: bool = False,
         dtype: Dtype | None = None,
         param_dtype: Dtype = jnp.float32,
@@ -156,7 +158,7 @@ class MoE(nnx.Module):
         checks.check_sizes(0, identity_experts=identity_experts)
         checks.check_rngs(rngs)
         checks.check_float_dtype("param_dtype", param_dtype)
-        checks.check_call_settings(dtype, backend, tiles)
+        checks.check_call_settings(dtype, backend, tiles, scheme)
         checks.check_numbers(0, norm_eps=norm_eps)
         checks.check_numbers(-math.inf, shared_scale=shared_scale)
         if logit_cap is not None:
@@ -175,7 +177,7 @@ class MoE(nnx.Module):
         self.shared_activation = (
             None if shared_activation is None else as_activation(shared_activation)
         )
-        self.dtype, self.param_dtype = dtype, param_dtype
+        self.dtype, self.param_dtype, self.scheme = dtype, param_dtype, scheme
         self.token_spec, self.backend, self.tiles = token_spec, backend, tiles
         on_mesh = parallelism(mesh, axis, tensor_axis, dispatch, chunks, fsdp_axis)
         self.parallelism, self.batch_invariant = on_mesh, batch_invariant
@@ -267,10 +269,9 @@ class MoE(nnx.Module):
             shared: whether the shared expert, if there is one, is quantised too.
         """
         checks.check_keywords(MoE.quantized, options, passed_to=quantize)
-        matrices = part_of(self, RoutedExperts).quantized(scheme, **options)
-        if shared and self.shared_w13 is not None:
-            matrices |= part_of(self, SharedExpert).quantized(scheme, **options)
-        return with_entries(self, matrices)
+        layer = with_entries(self, quantized_entries(self, scheme, shared, **options))
+        layer.scheme = None
+        return layer
 
     def dequantized(self) -> Self:
         """A copy of the layer whose quantised matrices are parameters again, of `param_dtype`."""
@@ -316,8 +317,9 @@ class MoE(nnx.Module):
     def prepared(self) -> Self:
         """A copy with the same parameters, and the experts' float32 matrices cast to `dtype`.
 
-        Calls compute with the casts, and gradients reach the parameters. The casts do not follow an
-        update: call this once for each optimiser step, outside the loop over micro-batches.
+        With a `scheme`, they are rounded to it instead. Calls compute with the casts, and gradients
+        reach the parameters. The casts do not follow an update: call this once for each optimiser
+        step, outside the loop over micro-batches.
         """
         return with_entries(self, casts_of(self))
 
@@ -366,8 +368,7 @@ class MoE(nnx.Module):
         shared, updates = part_of(self, SharedExpert), adapting.adapters_of(self)
         adapter_ids = adapting.checked_ids(updates, x, adapter_ids)
         if self.batch_invariant:
-            batch_invariance.check_call(self, x, adapting.mlps_of(self))
-            adapting.check_batch_invariance(updates, x)
+            adapting.check_batch_invariance(self, x)
             x, seen = router.settled(x), router.settled(seen)
         logits = router.logits(seen)
         wanted = router.choose(logits, mask, routing, ids, token_ids)

@@ -14,7 +14,7 @@ from moe_jax.lora import LoRA
 from moe_jax.nn.checks import check_sizes
 from moe_jax.nn.dense import Dense
 from moe_jax.nn.mesh import Parallelism
-from moe_jax.nn.state import Entries, Entry, with_cast
+from moe_jax.nn.state import Entries, Entry, with_casts
 from moe_jax.parallel.copies import move_experts, sources_of
 from moe_jax.parallel.layer import expert_parallel
 from moe_jax.quantization import dequantize, quantize
@@ -37,8 +37,8 @@ class RoutedExperts(Dense):
 
     w13: Matrices
     w2: Matrices
-    w13_cast: Array | None
-    w2_cast: Array | None
+    w13_cast: Matrices | None
+    w2_cast: Matrices | None
     b13: Float[Array, "E *parts I"] | None
     b2: Float[Array, "E L"] | None
     latent_in: Float[Array, "L H"] | None
@@ -50,6 +50,7 @@ class RoutedExperts(Dense):
     num_experts: int
     identity_experts: int
     activation: Activation
+    scheme: str | None
     weight_on_input: bool
     scale: float
     norm_eps: float
@@ -166,11 +167,8 @@ class RoutedExperts(Dense):
         }
         if lora is not None:
             options |= {"lora": lora, "adapter_ids": ids}
-        w13, w2 = (
-            with_cast(self.w13, self.w13_cast, x.dtype),
-            with_cast(self.w2, self.w2_cast, x.dtype),
-        )
-        experts, placement = Experts(w13, w2, self.b13, self.b2), self.placement
+        experts = with_casts(self.experts, (self.w13_cast, self.w2_cast), x.dtype, self.scheme)
+        placement = self.placement
         if self.parallelism is None:
             if placement is not None:
                 routing = Routing(placement.to_physical(routing.ids), routing.weights)

@@ -13,7 +13,7 @@ from moe_jax.experts import Experts, Matrices, as_cast
 from moe_jax.lora import LoRA
 from moe_jax.nn.checks import check_sizes
 from moe_jax.nn.dense import Dense, add_bias, project
-from moe_jax.nn.state import Entries, Entry, with_cast
+from moe_jax.nn.state import Entries, Entry, with_casts
 from moe_jax.quant.array import QuantizedArray
 from moe_jax.quantization import quantize
 from moe_jax.routing.inputs import Mask, without_padding
@@ -27,14 +27,15 @@ class SharedExpert(Dense):
 
     shared_w13: Any  # [*parts, S, H], an array or a `QuantizedArray`.
     shared_w2: Any  # [H, S], likewise.
-    shared_w13_cast: Array | None
-    shared_w2_cast: Array | None
+    shared_w13_cast: Matrices | None
+    shared_w2_cast: Matrices | None
     shared_b13: Float[Array, "*parts S"] | None
     shared_b2: Float[Array, " H"] | None
     shared_gate: Float[Array, "1 H"] | None
     shared_scale: float
     shared_activation: Activation | None
     activation: Activation
+    scheme: str | None
 
     @staticmethod
     def entries(
@@ -56,7 +57,7 @@ class SharedExpert(Dense):
     @property
     def experts(self) -> Experts:
         """The weights as a stack of one expert."""
-        return self._stack(self.shared_w13, self.shared_w2)
+        return _stacked(self._lone)
 
     @property
     def nonlinearity(self) -> Activation:
@@ -69,7 +70,8 @@ class SharedExpert(Dense):
         return {"shared_w13": lone.w13, "shared_w2": lone.w2}
 
     def dequantized(self, dtype: DTypeLike) -> dict[str, Matrices]:
-        frozen = {name: a for name, a in vars(self).items() if isinstance(a, QuantizedArray)}
+        both = {"shared_w13": self.shared_w13, "shared_w2": self.shared_w2}
+        frozen = {name: a for name, a in both.items() if isinstance(a, QuantizedArray)}
         return {name: matrices.to_dense(dtype) for name, matrices in frozen.items()}
 
     @jax.named_scope("shared_expert")
@@ -81,9 +83,8 @@ class SharedExpert(Dense):
         adapter_ids: Int[Array, "..."] | None,
     ) -> Float32[Array, "... H"]:
         """The MLP, computed in x's dtype, times its scale and σ(x·gate) if there is a gate."""
-        is_quantized = any(isinstance(w, QuantizedArray) for w in (self.shared_w13, self.shared_w2))
         adapter_ids = None if lora is None else adapter_ids
-        if is_quantized or self.batch_invariant or adapter_ids is not None:
+        if self._lone.scheme or self.scheme or self.batch_invariant or adapter_ids is not None:
             y = self._by_backend(x, lora, adapter_ids)
         else:
             y = self._dense(x, lora)
@@ -96,7 +97,8 @@ class SharedExpert(Dense):
         return without_padding(y, mask) if has_biases else y  # Padding is zeros in x.
 
     def _dense(self, x: Float[Array, "... H"], lora: LoRA | None) -> Float32[Array, "... H"]:
-        w13, w2 = (cast(Array, as_cast(it)).astype(x.dtype) for it in self._matrices(x.dtype))
+        lone = with_casts(self._lone, self._casts, x.dtype, None)
+        w13, w2 = (cast(Array, as_cast(it)).astype(x.dtype) for it in (lone.w13, lone.w2))
         lora = jax.tree.map(lambda factor: factor[0].astype(x.dtype), lora)
 
         def update(rows: Array, a: Array, b: Array, scale: float) -> Float32[Array, "... N"]:
@@ -124,13 +126,17 @@ class SharedExpert(Dense):
         routing = Routing(jnp.zeros_like(column, jnp.int32), jnp.ones_like(column, jnp.float32))
         options: dict[str, Any] = {"token_spec": self.token_spec, "backend": self.backend}
         options |= {"activation": self.nonlinearity, "lora": lora, "adapter_ids": adapter_ids}
-        experts = self._stack(*self._matrices(x.dtype))
+        experts = with_casts(self.experts, _stacked(self._casts), x.dtype, self.scheme)
         return fused_moe(x, routing, experts, **options).astype(jnp.float32)
 
-    def _matrices(self, dtype: DTypeLike) -> tuple[Any, Any]:
-        w13 = with_cast(self.shared_w13, self.shared_w13_cast, dtype)
-        return w13, with_cast(self.shared_w2, self.shared_w2_cast, dtype)
+    @property
+    def _lone(self) -> Experts:
+        return Experts(self.shared_w13, self.shared_w2, self.shared_b13, self.shared_b2)
 
-    def _stack(self, w13: Any, w2: Any) -> Experts:
-        lone = Experts(w13, w2, self.shared_b13, self.shared_b2)
-        return jax.tree.map(lambda leaf: leaf[None], lone)
+    @property
+    def _casts(self) -> tuple[Matrices | None, Matrices | None]:
+        return self.shared_w13_cast, self.shared_w2_cast
+
+
+def _stacked(tree: Any) -> Any:
+    return jax.tree.map(lambda leaf: leaf[None], tree)

@@ -1,6 +1,7 @@
 """The layer's state, how its parts see it, and what the layer reports beside its output."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any, Literal, TypeVar
 
 from flax import nnx
@@ -8,8 +9,10 @@ from jax.sharding import NamedSharding
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
-from moe_jax.experts import Prepared
+from moe_jax.experts import Experts, Prepared, scheme_of
 from moe_jax.exporting import register_record
+from moe_jax.quant.trained import with_master
+from moe_jax.quantization import rounded_for_training
 from moe_jax.routing.record import Routing
 
 Part = TypeVar("Part")
@@ -49,9 +52,21 @@ def _value(attribute: Any) -> Any:
     return attribute.get_value() if isinstance(attribute, nnx.Variable) else attribute
 
 
-def with_cast(matrices: Any, cast: Array | None, dtype: DTypeLike) -> Any:
-    """What a call in `dtype` takes for a parameter of which `prepared` may have made a cast."""
-    return matrices if cast is None or cast.dtype != dtype else Prepared(matrices, cast)
+def with_casts(
+    experts: Experts, casts: Sequence[Any], dtype: DTypeLike, scheme: str | None
+) -> Experts:
+    """What a call in `dtype` takes for parameters whose `casts` `prepared` may have made."""
+    if scheme is not None and scheme_of(casts[0]) != scheme:
+        return rounded_for_training(experts, scheme)
+
+    def with_cast(matrices: Any, cast: Any) -> Any:
+        if scheme is not None:
+            return with_master(cast, matrices)
+        is_usable = cast is not None and not scheme_of(cast) and cast.dtype == dtype
+        return Prepared(matrices, cast) if is_usable else matrices
+
+    w13, w2 = map(with_cast, (experts.w13, experts.w2), casts)
+    return dataclasses.replace(experts, w13=w13, w2=w2)
 
 
 @register_record

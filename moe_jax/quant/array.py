@@ -143,6 +143,7 @@ def leaf_axes(array: QuantizedArray) -> dict[str, Sides]:
         "input_scale": (None, None),
         "matrix_scale": (None, None),
         "group_ids": (None, -1),
+        "master": (-2, -1),
     }
     if isinstance(array, ActivationOrderedArray):  # Any column may need any group.
         axes |= {"scales": (-1, None), "zero_points": (-1, None)}

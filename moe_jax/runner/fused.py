@@ -26,6 +26,9 @@ from moe_jax.experts import (
 from moe_jax.exporting import check_static_shape
 from moe_jax.lora import LoRA, check_lora, checked_adapter_ids
 from moe_jax.plan import check_row_count
+from moe_jax.quant.gradients import straight_through
+from moe_jax.quant.trained import TrainedArray, without_master
+from moe_jax.quantization import rounded_for_training
 from moe_jax.routing.record import Routing, as_routing, checked_ids
 from moe_jax.runner.fused_vjp import fused_layer
 from moe_jax.runner.kernel_call import warn_if_lowered_for_gpu
@@ -54,6 +57,7 @@ def fused_moe(
     token_spec: PartitionSpec | None = None,
     backend: str = "auto",
     tiles: TileSettings = None,
+    scheme: str | None = None,
     lora: LoRA | None = None,
     adapter_ids: Int[Array, "..."] | None = None,
 ) -> Float[Array, "... H"]:
@@ -78,6 +82,9 @@ def fused_moe(
         backend: "auto", "mosaic", "triton", "xla", "reference" or a registered name. A named
             backend that cannot do the call raises an error.
         tiles: a `Tiling` or a `Tuning`, in place of the backend's own rule for its tiles.
+        scheme: computes what `quantize(experts, scheme)` would give, with gradients that pass
+            straight through to the float experts. "fp8_block" and "fp8_channel" carry the
+            gradient of the activations in fp8 too.
         lora: low-rank updates to w13 and w2. The factors are cast to x's dtype, and read the
             activations before any rounding to 8 bits.
         adapter_ids: which of `lora`'s A adapters each token takes. An id outside [0, A), such as
@@ -91,6 +98,7 @@ def fused_moe(
     check_lora(lora, experts, gated=options.activation.gated)
     adapter_ids = checked_adapter_ids(x, lora, adapter_ids)
     check_tiles(tiles, fuse=fuse)
+    experts = rounded_for_training(experts, scheme)
     selected = select(backend, layer_problem(x, experts), x)
     mixed = "w13 and w2 differ in scheme" if is_mixed(experts) else None
     obstacle = mixed or why_unfused(selected.backend, options.activation)
@@ -116,8 +124,6 @@ def _run(
     token_spec: PartitionSpec | None,
     tiles: TileSettings,
 ) -> Array:
-    backend, gated = selected.backend, options.activation.gated
-
     def local(
         per_token: tuple[Array, Routing, Array | None], weights: tuple[Experts, LoRA | None]
     ) -> Array:
@@ -129,21 +135,7 @@ def _run(
         check_row_count(routing.ids.size)
         x, routing = jax.tree.map(lambda a: a.reshape(math.prod(leading), -1), (x, routing))
         adapted = lora, None if adapter_ids is None else adapter_ids.ravel()
-        inputs = Inputs(x, routing, experts)
-        if fuse and (steps := steps_for(backend, tiles, inputs, options)) is not None:
-            assert lora is None  # `why_lora_is_unfused` lets none through to a backend's steps.
-            y = fused_layer(steps, selected.fallback, inputs, options)
-        elif fuse and backend == REFERENCE:
-            experts = in_standard_form(experts, gated=gated)
-            y = reference_layer(x, routing, experts, options, *adapted)
-        elif fuse and backend.layer is not None:
-            form = in_parts if backend == XLA else in_standard_form
-            y = backend.layer(
-                x, routing, form(map_matrices(as_cast, experts), gated=gated), options
-            )
-        else:
-            experts = in_parts(experts, gated=gated)
-            y = unfused_layer(selected, x, routing, experts, options, *adapted)
+        y = _on_device(Inputs(x, routing, experts), adapted, options, selected, fuse, tiles)
         return y.reshape(shape)
 
     experts = cast_matrices(experts, x.dtype)
@@ -157,6 +149,39 @@ def _run(
             adapter_ids = checked_ids(adapter_ids, len(lora.down_a))
         lora = jax.tree.map(lambda factor: factor.astype(x.dtype), lora)
     return over_tokens(local, (x, routing, adapter_ids), (experts, lora), token_spec)
+
+
+def _on_device(
+    inputs: Inputs,
+    adapted: tuple[LoRA | None, Int[Array, " T"] | None],
+    options: Options,
+    selected: Selected,
+    fuse: bool,
+    tiles: TileSettings,
+) -> Array:
+    """One device's tokens, on the best path that the backend has."""
+    (x, routing, experts), backend, gated = inputs, selected.backend, options.activation.gated
+
+    def unfused() -> Array:
+        parts = in_parts(experts, gated=gated)
+        return unfused_layer(selected, x, routing, parts, options, *adapted)
+
+    if not fuse or (backend.steps is None and backend.layer is None and tiles is None):
+        return unfused()
+    if backend == REFERENCE:
+        experts = in_standard_form(experts, gated=gated)
+        return reference_layer(x, routing, experts, options, *adapted)
+    if isinstance(experts.w2, TrainedArray):
+        # The fused passes know no masters. They give the served bits, and the other path the slope.
+        codes = inputs._replace(experts=map_matrices(without_master, experts))
+        frozen = jax.lax.stop_gradient((codes, adapted))
+        return straight_through(unfused(), _on_device(*frozen, options, selected, fuse, tiles))
+    assert adapted[0] is None  # `why_lora_is_unfused` lets no LoRA through to a backend's steps.
+    if (steps := steps_for(backend, tiles, inputs, options)) is not None:
+        return fused_layer(steps, selected.fallback, inputs, options)
+    assert backend.layer is not None
+    form = in_parts if backend == XLA else in_standard_form
+    return backend.layer(x, routing, form(map_matrices(as_cast, experts), gated=gated), options)
 
 
 def _check_routing(x: Array, routing: Routing) -> None:

@@ -13,10 +13,12 @@ from moe_jax.experts import Experts, members_of, scheme_of, sizes_of
 from moe_jax.lora import LoRA, updates_of, virtual_ids
 from moe_jax.plan import group_bounds, make_plan, permute, sum_dtype, take_rows, unpermute
 from moe_jax.quant.schemes import is_per_tensor
+from moe_jax.quant.trained import TrainedArray
 from moe_jax.routing.record import Routing
 from moe_jax.runner.low_rank import low_rank_product
 from moe_jax.runner.matmul import differentiable_matmul
 from moe_jax.runner.registry import Selected
+from moe_jax.runner.trained_matmul import trained_matmul
 
 _SMALLEST_AMAX = 2.0**-6  # Of a shrunk row, which then keeps 18 bits above float16's smallest step.
 
@@ -60,6 +62,8 @@ def unfused_mlp(
     wide, bounds = sum_dtype(rows.dtype), groups[:: (len(groups) - 1) // count]
 
     def gemm(rows: Array, matrices: Any) -> Array:
+        if isinstance(matrices, TrainedArray):
+            return trained_matmul(selected, rows, matrices, bounds).astype(wide)
         settings = is_out_in, rows.dtype, layer_precision(rows.dtype)
         return differentiable_matmul(selected, rows, matrices, bounds, *settings).astype(wide)
 

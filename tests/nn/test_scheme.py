@@ -1,0 +1,58 @@
+"""`MoE(scheme=)`: the quantised layer's output, from parameters that are still trained."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+from jax.sharding import AxisType
+
+from moe_jax import MoE
+from tests.layers import assert_close
+from tests.nn.layers import abstract_layer, make_layer
+from tests.nn.test_lora import QUICK, X, arrays, trained
+from tests.parallel.meshes import make_mesh
+from tests.parallel.test_flax import twin_on
+
+
+@jax.jit
+def with_gradients(layer, x):
+    def loss(layer):
+        y = layer(x)
+        return (y * x).sum(), y
+
+    grads, y = nnx.grad(loss, has_aux=True)(layer)
+    return y, nnx.to_pure_dict(grads)
+
+
+def test_it_is_the_quantised_layer_with_the_gradients_of_the_rounded_one():
+    layer = trained(make_layer(**QUICK, scheme="nvfp4"))
+    frozen = jax.jit(lambda layer: layer.quantized("nvfp4"))(layer)
+    prepared = jax.jit(MoE.prepared)(layer)
+    prepared.w13[...] *= np.nan  # Only the codes may be read.
+
+    y, grads = with_gradients(prepared, X)
+
+    assert frozen.scheme is None
+    assert_close((y, grads), with_gradients(jax.jit(MoE.dequantized)(frozen), X), 1e-5)
+    assert {*grads} == {*arrays(layer)}
+
+
+def test_on_a_mesh_the_gradients_are_those_of_one_device():
+    options = QUICK | {"scheme": "int8_w8a16"}
+    layer = make_layer(**options)
+    expected = with_gradients(layer, X)
+    with jax.set_mesh(mesh := make_mesh(AxisType.Explicit, data=2, expert=2, tensor=2)):
+        spread = twin_on(mesh, layer, **options, fsdp_axis="data")
+        assert_close(with_gradients(jax.jit(MoE.prepared)(spread), X), expected, 1e-5)
+
+
+def test_what_cannot_be_trained_so_is_refused():
+    with pytest.raises(ValueError, match="Unknown scheme 'int4'"):
+        abstract_layer(scheme="int4")
+    with pytest.raises(ValueError, match="scale from the whole batch"):
+        jax.eval_shape(lambda it: it(X), abstract_layer(scheme="fp8_tensor", batch_invariant=True))
+    layer = nnx.eval_shape(lambda it: it.quantized("mxfp4"), abstract_layer(dtype=jnp.bfloat16))
+    layer.scheme = "mxfp4"
+    with pytest.raises(ValueError, match="these are mxfp4 already"):
+        jax.eval_shape(lambda it: it(X), layer)
