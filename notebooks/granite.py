@@ -142,6 +142,14 @@ class Granite(nnx.Module):
         x, _, routings = self._run(tokens, self._empty_caches(len(tokens)), 0)
         return self._logits(x), routings
 
+    def before(self, layer: int, tokens: Int[Array, " T"]) -> Float[Array, "T H"]:
+        """The residual stream as it enters this layer. `onwards` does the rest."""
+        return self._through(self.blocks[:layer], self._embed(tokens))
+
+    def onwards(self, layer: int, x: Float[Array, "T H"]) -> Float[Array, "T V"]:
+        """The float32 logits, from the residual stream that enters this layer."""
+        return self._logits(self._through(self.blocks[layer:], x))
+
     def generate(self, prompt: str, max_new_tokens: int = 32) -> str:
         """The greedy continuation of `prompt`, without it, up to the end-of-text token."""
         tokens, start, new = self.encode(prompt), 0, []
@@ -167,14 +175,21 @@ class Granite(nnx.Module):
         shape = (2, size, self.config.num_key_value_heads, self.config.head_size)
         return [jnp.zeros(shape, self.embedding.dtype)] * len(self.blocks)
 
+    def _embed(self, tokens: Int[Array, " T"]) -> Float[Array, "T H"]:
+        if not len(tokens):
+            raise ValueError("Granite needs at least one token. Is the text empty?")
+        return self.embedding[tokens] * self.config.embedding_multiplier
+
+    def _through(self, blocks: list[Block], x: Float[Array, "T H"]) -> Float[Array, "T H"]:
+        for block, cache in zip(blocks, self._empty_caches(len(x)), strict=False):
+            x = block(x, cache, 0)[0]
+        return x
+
     def _run(
         self, tokens: Int[Array, " T"], caches: list[Cache], start: int
     ) -> tuple[Float[Array, "T H"], list[Cache], list[Routing]]:
         """Pass tokens that follow `start` cached ones through all the blocks."""
-        if not len(tokens):
-            raise ValueError("Granite needs at least one token. Is the text empty?")
-        x = self.embedding[tokens] * self.config.embedding_multiplier
-        written, routings = [], []
+        x, written, routings = self._embed(tokens), [], []
         for block, cache in zip(self.blocks, caches, strict=True):
             x, cache, routing = block(x, cache, start)
             written.append(cache)
