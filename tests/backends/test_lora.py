@@ -42,7 +42,7 @@ def assert_conforms(layer, lora, adapter_ids=None, *, backend, form=None, fuse=T
     return got
 
 
-@backends(XLA, REFERENCE)
+@backends(OUTSIDE, REFERENCE)
 def test_uneven_groups_and_idle_experts(backend, dtype):
     layer = random_layer(257, 72, 40, 4, 1, dtype=dtype)
     lora = random_lora(layer.experts, 16, dtype=dtype)
@@ -134,7 +134,7 @@ def test_frozen_4_bit_experts(backend, dtype, scheme):
     assert_conforms(layer._replace(experts=quantize(layer.experts, scheme)), lora, backend=backend)
 
 
-@backends(XLA)
+@backends(REFERENCE)
 def test_the_factors_read_activations_that_are_not_rounded_to_8_bits(backend, dtype):
     """With experts of zeros, all that is left is the factors' own layer."""
     skip_without_fp8(backend, "fp8_block")

@@ -36,7 +36,7 @@ def assert_is_served(y, layer, scheme, backend):
     )
 
 
-@backends(XLA)
+@backends(REFERENCE)
 def test_4_bit_weights_get_the_gradient_of_their_rounded_values(backend, dtype):
     layer, form = uneven_layer(dtype), "in_out pair"
     given = layer._replace(experts=experts_in_form(layer.experts, form))

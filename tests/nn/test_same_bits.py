@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
-from jax.extend.mlir.passmanager import PassManager
+from jax.extend.mlir import ir
 from jax.sharding import AbstractDevice, AbstractMesh, AxisType
 
 from moe_jax import MoE
@@ -61,6 +61,22 @@ def test_traced_for_a_gpu_it_runs_on_arrays_that_are_on_the_cpu():
     assert_close(actual, call(make_layer(dtype=jnp.bfloat16), x), 1e-2)
 
 
+def live_operations(module):
+    """Those that the results depend on. The rest serve only derivatives, and XLA drops them."""
+    functions = {op.name.value: op for op in module.body if hasattr(op, "entry_block")}
+    live, pending = set(), [functions["main"].operation]
+    while pending:
+        op = pending.pop()
+        ends = [list(block)[-1] for region in op.regions for block in region]
+        values = [value for user in (op, *ends) for value in user.operands]
+        found = {it.owner.operation for it in values if not isinstance(it.owner, ir.Block)}
+        if op.name == "func.call":
+            found.add(functions[op.attributes["callee"].value].operation)
+        pending += found - live
+        live |= found
+    return [op for op in live if len(op.results)]
+
+
 @pytest.mark.parametrize("invariant", [True, False])
 def test_xla_neither_multiplies_matrices_nor_sums_floats_for_the_output(invariant):
     def outputs(layer, x, ids):
@@ -70,13 +86,13 @@ def test_xla_neither_multiplies_matrices_nor_sums_floats_for_the_output(invarian
     with traced_for("NVIDIA H100"):
         traced = jax.jit(outputs).trace(layer, X[0, :1], np.int32([[0, 1]]))
         module = traced.lower(lowering_platforms=("cuda",)).compiler_ir()
-    without_dead_code = PassManager.parse("builtin.module(inline,canonicalize)", module.context)
-    without_dead_code.run(module.operation)
-    text = str(module)
 
-    sums = re.findall(r"stablehlo\.(dot_general|reduce)\b.*-> tensor<\S*f\d+>", text)
-    assert set(sums) == (set() if invariant else {"dot_general", "reduce"})
-    assert ("moe_weigh" in text) == invariant
+    on_floats = {
+        op.name for op in live_operations(module) if re.search(r"f\d+>", str(op.results[0].type))
+    }
+    sums = {"stablehlo.dot_general", "stablehlo.reduce"}
+    assert on_floats & sums == (set() if invariant else sums)
+    assert ("moe_weigh" in str(module)) == invariant
 
 
 @pytest.mark.parametrize(
