@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from moe_jax import dequantize, fused_moe, quantize
-from tests.backends.test_lora import XLA, backends
+from tests.backends.test_lora import REFERENCE, XLA, backends
 from tests.backends.triton.marks import skip_without_fp8
 from tests.layers import (
     TOLERANCE,
