@@ -26,7 +26,7 @@ def trained(layer, x, **arguments):
 
 
 def test_the_router_weighs_the_given_experts_and_learns_from_them():
-    layer = make_layer()
+    layer = make_layer(backend="reference")
 
     def by_hand(router):
         odds = jnp.exp(jnp.take_along_axis(X @ router.T, IDS, -1))
@@ -51,7 +51,8 @@ def test_the_router_weighs_the_given_experts_and_learns_from_them():
     ids=["structures", "hash"],
 )
 def test_replaying_its_own_choice_for_some_tokens_changes_nothing(options):
-    layer, arguments = make_layer(**options), {"mask": MASK, "token_ids": TOKEN_IDS}
+    layer = make_layer(**options, backend="reference")
+    arguments = {"mask": MASK, "token_ids": TOKEN_IDS}
     expected = trained(layer, X, **arguments)
     ids = np.array(expected[1][1].routing.ids)
     ids[:, ::2] = -1, -7

@@ -41,6 +41,7 @@ def traced_for(kind):
 @pytest.mark.parametrize("kind", [None, AxisType.Explicit], ids=["one device", "fsdp"])
 def test_on_a_cpu_it_is_the_same_layer(kind):
     options = ALL | {"latent_size": 10} if kind is None else EVERYTHING
+    options = options | {"backend": "reference"}  # It is the quickest to compile.
     run, layer = jax.jit(with_gradients), make_layer(**options, batch_invariant=True)
     expected = run(make_layer(**options), X, mask=MASK)
     if kind is None:
