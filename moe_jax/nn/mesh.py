@@ -12,11 +12,12 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, PyTree
 
 from moe_jax.experts import Experts
+from moe_jax.lora import LoRA
 from moe_jax.parallel.axes import EXPERT_AXIS, TENSOR_AXIS, find_axes
 from moe_jax.parallel.dispatcher import Dispatcher
 from moe_jax.parallel.layer import as_dispatcher
 from moe_jax.parallel.layout import check_positive, experts_per_rank
-from moe_jax.parallel.weights import expert_shardings
+from moe_jax.parallel.weights import expert_shardings, weight_specs
 from moe_jax.quant.array import QuantizedArray
 from moe_jax.routing.sharding import AxisNames, axis_names, constrain, count_ways
 
@@ -48,6 +49,11 @@ class Parallelism:
     def shardings(self, experts: Experts) -> Any:
         axes: Any = {name: getattr(self, name) for name in ("axis", "tensor_axis", "fsdp_axis")}
         return expert_shardings(experts, self.mesh, **axes)
+
+    def lora_shardings(self, lora: LoRA, experts: Experts) -> Any:
+        axes = find_axes(self.mesh, self.axis, self.tensor_axis, self.fsdp_axis)
+        _, specs = weight_specs(experts, lora, self.mesh, axes)
+        return jax.tree.map(lambda spec: NamedSharding(self.mesh, spec), specs)
 
     def read(self, count: int, read: Callable[[range], Experts]) -> Experts:
         """The whole of `count` experts, reading only this process's, a device's worth at a time."""

@@ -1,5 +1,6 @@
 """Experts spread over devices: the dispatchers, their records, and expert placement."""
 
+from moe_jax.parallel.all_gather import AllGather
 from moe_jax.parallel.copies import move_experts, sum_copies
 from moe_jax.parallel.dispatcher import Dispatcher
 from moe_jax.parallel.layer import ParallelAux, expert_parallel
@@ -14,6 +15,7 @@ from moe_jax.parallel.weights import expert_shardings
 from moe_jax.routing.placement import Placement, rebalance
 
 __all__ = [
+    "AllGather",
     "CombineInput",
     "DispatchLayout",
     "DispatchOutput",

@@ -1,7 +1,9 @@
 """The roles of a mesh's axes in one layer."""
 
+import warnings
 from typing import NamedTuple
 
+import numpy as np
 from jax.sharding import AbstractMesh, Mesh
 
 from moe_jax.routing.sharding import AxisNames, axis_names
@@ -51,3 +53,18 @@ def find_axes(
                 raise ValueError(f"{roles[name]} and {role} both name {name!r}; they must differ.")
             roles[name] = role
     return Axes(expert, tensor, fsdp)
+
+
+def warn_if_ragged_across_hosts(mesh: Mesh | AbstractMesh, names: tuple[str, ...]) -> None:
+    """To JAX, the GPUs of one NVLink domain are a slice, however many processes they have."""
+    if not names or not isinstance(mesh, Mesh):
+        return
+    slices = np.vectorize(lambda device: getattr(device, "slice_index", 0))(mesh.devices)
+    if np.ptp(slices, axis=tuple(map(mesh.axis_names.index, names))).any():
+        warnings.warn(
+            f"transport='ragged' crosses hosts along {names}. There XLA gathers every rank's send "
+            "buffer, which on 64 to 256 ranks is 7 to 31 times the rows in use. Use "
+            "transport='dense' with a headroom such as 1.25; or Normal with axis=(hosts, within a "
+            "host), which is ragged only within a host.",
+            stacklevel=3,
+        )

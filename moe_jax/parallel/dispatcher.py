@@ -3,12 +3,13 @@
 import abc
 import dataclasses
 import math
+import numbers
 from typing import ClassVar, Generic, Self, TypeVar, get_args
 
 import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from moe_jax.parallel.fp8 import send_as_fp8
 from moe_jax.parallel.layout import (
@@ -18,8 +19,8 @@ from moe_jax.parallel.layout import (
     dispatched,
     experts_per_rank,
 )
-from moe_jax.parallel.records import CombineInput, DispatchOutput, Format, Handle
-from moe_jax.parallel.transport import Route, Transport, send_tokens
+from moe_jax.parallel.records import CombineInput, DispatchOutput, Format, Handle, RoundHandle
+from moe_jax.parallel.transport import Route, Transport, send_tokens, sum_back
 from moe_jax.quant.rows import QuantizedRows
 from moe_jax.routing.inputs import checked_routing
 from moe_jax.routing.queues import place_in_queue
@@ -27,8 +28,8 @@ from moe_jax.routing.record import Routing, checked_ids
 
 Output = TypeVar("Output", bound=DispatchOutput)
 
-_HEADROOM = 2  # A round's buffers hold this many times the balanced load...
-_FEWEST_SLOTS = 16  # ...but no fewer slots than this, or chance alone would overflow them.
+HEADROOM = 2.0
+_LEAST_ROOM = 16  # Of a round's buffer, or chance alone would overflow it.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -40,15 +41,26 @@ class Dispatcher(abc.ABC, Generic[Output]):
     Attributes:
         capacity: the most slots that one rank may send to any one rank. Later tokens lose theirs
             first, and a dropped slot adds zero. None drops nothing.
+        headroom: the room in a round of `expert_parallel`, as a multiple of the balanced load.
+            More skew takes more rounds, and nothing is dropped.
     """
 
     format: ClassVar[Format]
+    _shares_tokens: ClassVar[bool] = False  # Whether every rank must be given all the tokens.
 
     capacity: int | None = None
+    headroom: float = HEADROOM
 
     def __post_init__(self) -> None:
         if self.capacity is not None:
             check_positive("capacity", self.capacity)
+        if not isinstance(self.headroom, numbers.Real) or not self.headroom > 0:
+            raise ValueError(f"headroom={self.headroom!r} must be a number above 0, such as 1.25.")
+        if self.capacity is not None and self.headroom != HEADROOM:
+            raise ValueError(
+                "A capacity sizes the buffers and drops what does not fit, so there are no rounds "
+                "for headroom to size. Give only one of the two."
+            )
 
     def dispatch(
         self,
@@ -104,18 +116,25 @@ class Dispatcher(abc.ABC, Generic[Output]):
         over = _place_at_rank(ids, num_experts, axis) >= self.capacity
         return jnp.where(over, num_experts, ids), over.sum(dtype=jnp.int32)
 
-    def _schedule(
-        self, ids: Int[Array, "T k"], num_experts: int, axis: RankAxis, weight_on_input: bool
-    ) -> tuple[Self, Int[Array, "T k"] | None]:
-        """A dispatcher with small buffers, and the round in which it has room for each slot.
+    def _with_small_buffers(self, handle: RoundHandle) -> tuple[Self, RoundHandle]:
+        """The dispatcher and the handle for a round that takes only the slots that `_fits`."""
+        if self.capacity is not None:
+            return self, handle
+        slots, small = handle.routing.ids.size, self
+        if (room := room_for(slots / handle.ranks, self.headroom, slots)) < slots:
+            small = dataclasses.replace(self, capacity=room, headroom=HEADROOM)
+        return small, dataclasses.replace(handle, dispatcher=small, headroom=self.headroom)
 
-        The rounds are None if one suffices whatever the ids.
-        """
-        room = max(_FEWEST_SLOTS, math.ceil(_HEADROOM * ids.size / count_ranks(axis)))
-        if self.capacity is not None or room >= ids.size:
-            return self, None
-        rounds = _place_at_rank(ids, num_experts, axis) // room
-        return dataclasses.replace(self, capacity=room), rounds
+    def _fits(self, handle: RoundHandle) -> Bool[Array, "T k"] | None:
+        """The slots that this round has room for, always with the first. None if all must fit."""
+        ids = handle.routing.ids
+        if handle.headroom is None or handle.capacity >= ids.size:
+            return None
+        return _place_at_rank(ids, handle.num_experts, handle.axis) < handle.capacity
+
+    def _ragged_axes(self, axes: tuple[str, ...]) -> tuple[str, ...]:
+        """Those of the ranks' axes along which it calls `lax.ragged_all_to_all`."""
+        return ()
 
     def _plan(self, handle: Handle) -> Handle:
         """The handle with its route."""
@@ -140,7 +159,7 @@ class MovingDispatcher(Dispatcher[Output]):
 
     Attributes:
         transport: "dense" sends whole buffers by `lax.all_to_all`. "ragged" sends only the rows
-            in use, by `lax.ragged_all_to_all`, which does not run on a CPU.
+            in use, by `lax.ragged_all_to_all`, which is for the GPUs of one host.
         fp8: send the tokens as fp8 with a scale for every 128 columns. Answers and gradients
             still travel in x's dtype.
     """
@@ -153,11 +172,20 @@ class MovingDispatcher(Dispatcher[Output]):
         if self.transport not in get_args(Transport):
             raise ValueError(f"transport={self.transport!r} must be 'dense' or 'ragged'.")
 
+    def _ragged_axes(self, axes: tuple[str, ...]) -> tuple[str, ...]:
+        return axes if self.transport == "ragged" else ()
+
     def _send(
         self, x: Float[Array, "T H"], route: Route
     ) -> tuple[Float[Array, "inbox H"], QuantizedRows | None]:
         with jax.named_scope("dispatch"):
-            return send_as_fp8(x, route) if self.fp8 else (send_tokens(x, route), None)
+            if self.fp8:
+                return send_as_fp8(x, send_tokens, sum_back, route)
+            return send_tokens(x, route), None
+
+
+def room_for(balanced: float, headroom: float, most: int) -> int:
+    return math.ceil(min(most, max(_LEAST_ROOM, headroom * balanced)))
 
 
 def route_of(handle: Handle) -> Route:

@@ -1,41 +1,44 @@
 """Tokens as fp8 on the wire, rounded as `fp8_block` experts round their rows."""
 
+import functools
+from collections.abc import Callable
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from moe_jax.parallel.rows import sum_rows
-from moe_jax.parallel.transport import Route, send_back, send_tokens
 from moe_jax.quant.blocks import repeat_blocks
 from moe_jax.quant.rows import QuantizedRows, quantize_in_groups
 from moe_jax.quant.schemes import BLOCK_SIDE
 from moe_jax.runner.varying import vary_alike
 
+Move = Callable[[Array, Any], Array]  # Given rows and a route. It closes over no traced array.
+
 _FP8 = jnp.float8_e4m3fn
 
 
 def send_as_fp8(
-    x: Float[Array, "T H"], route: Route
+    x: Float[Array, "T H"], send: Move, sum_back: Move, route: Any
 ) -> tuple[Float[Array, "inbox H"], QuantizedRows]:
-    """The inbox in x's dtype, and as it travelled.
+    """`send(x, route)` in x's dtype, and as it travelled.
 
-    The gradient ignores the rounding, and travels back in x's dtype.
+    The gradient ignores the rounding, and travels in x's dtype by `sum_back`, send's transpose.
     """
     values, scales = quantize_in_groups(jax.lax.stop_gradient(x), BLOCK_SIDE, _FP8)
     # As bytes, since not every collective library knows fp8.
-    values = send_tokens(values.view(jnp.uint8), route).view(_FP8)
-    scales = send_tokens(scales, route)
+    values, scales = send(values.view(jnp.uint8), route).view(_FP8), send(scales, route)
     rows = values.astype(jnp.float32) * repeat_blocks(scales, (1, BLOCK_SIDE), values.shape)
-    return _as_if_sent(*vary_alike((rows.astype(x.dtype), x, route))), QuantizedRows(values, scales)
+    rows = _as_if_sent(sum_back, *vary_alike((rows.astype(x.dtype), x, route)))
+    return rows, QuantizedRows(values, scales)
 
 
-@jax.custom_vjp
-def _as_if_sent(rows: Array, x: Array, route: Route) -> Array:
-    """`rows`, with the gradient of `send_tokens(x, route)`."""
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _as_if_sent(sum_back: Move, rows: Array, x: Array, route: Any) -> Array:
     return rows
 
 
 _as_if_sent.defvjp(
-    lambda rows, _, route: (rows, route),
-    lambda route, drows: (None, sum_rows(send_back(drows, route), route.slot_rows), None),
+    lambda _, rows, __, route: (rows, route),
+    lambda sum_back, route, drows: (None, sum_back(drows, route), None),
 )

@@ -14,7 +14,15 @@ from moe_jax.activation import ActivationLike, as_activation
 from moe_jax.backends.base import Options
 from moe_jax.experts import Experts, cast_matrices, check_fit, in_parts
 from moe_jax.exporting import check_static_shape, register_record
-from moe_jax.parallel.axes import EXPERT_AXIS, TENSOR_AXIS, Axes, find_axes
+from moe_jax.lora import LoRA, check_lora, checked_adapter_ids
+from moe_jax.parallel.all_gather import AllGather
+from moe_jax.parallel.axes import (
+    EXPERT_AXIS,
+    TENSOR_AXIS,
+    Axes,
+    find_axes,
+    warn_if_ragged_across_hosts,
+)
 from moe_jax.parallel.dispatcher import Dispatcher
 from moe_jax.parallel.layout import check_positive
 from moe_jax.parallel.low_latency import LowLatency
@@ -24,11 +32,12 @@ from moe_jax.parallel.rank import Settings, layer_on_rank
 from moe_jax.parallel.standard import Standard, sum_over
 from moe_jax.parallel.tensor import tensor_shard
 from moe_jax.parallel.tokens import join_shares, split_tokens, take_share
-from moe_jax.parallel.weights import expert_specs
+from moe_jax.parallel.weights import entry_specs
+from moe_jax.quantization import rounded_for_training
 from moe_jax.routing.balance import count_slots
 from moe_jax.routing.inputs import checked_routing
 from moe_jax.routing.placement import Placement
-from moe_jax.routing.record import Routing, as_routing
+from moe_jax.routing.record import Routing, as_routing, checked_ids
 from moe_jax.routing.sharding import (
     AxisNames,
     free_axes,
@@ -38,12 +47,13 @@ from moe_jax.routing.sharding import (
 )
 from moe_jax.runner.pipelines import mesh_here
 from moe_jax.runner.registry import check_backend_name
-from moe_jax.runner.sharding import further_splits, on_devices
+from moe_jax.runner.sharding import on_devices
 from moe_jax.runner.tuned import TileSettings, check_tiles
 from moe_jax.runner.varying import with_weights
 
 _BY_NAME: dict[str, Dispatcher] = {
-    dispatcher.format: dispatcher for dispatcher in (Standard(), Normal(), Prefill(), LowLatency())
+    dispatcher.format: dispatcher
+    for dispatcher in (Standard(), Normal(), Prefill(), LowLatency(), AllGather())
 }
 
 
@@ -81,18 +91,22 @@ def expert_parallel(
     token_spec: PartitionSpec | None = None,
     backend: str = "auto",
     tiles: TileSettings = None,
+    scheme: str | None = None,
+    lora: LoRA | None = None,
+    adapter_ids: Int[Array, "..."] | None = None,
 ) -> Any:
     """`fused_moe` with the experts divided among the ranks of a mesh axis.
 
-    Nothing is dropped unless the dispatcher has a capacity. Buffers hold twice a rank's balanced
-    load, and the ranks run as many rounds as the routing needs. Gradients are reverse-mode only.
+    Nothing is dropped unless the dispatcher has a capacity. Its `headroom` sizes the buffers, and
+    the ranks run as many rounds as the routing needs. Gradients are reverse-mode only.
 
     Args:
         x, routing, experts: whole arrays; `expert_shardings` says where the experts should lie.
         mesh: with explicit or automatic axes. All but `tensor_axis` split the tokens.
-        axis: splits the experts. A tuple of names numbers the ranks row by row. With None, no token
-            leaves its device.
-        dispatch: "standard", "normal", "prefill", "low_latency", or a dispatcher with settings.
+        axis: splits the experts. A tuple of names numbers the ranks row by row, and "normal" takes
+            the first for that of the hosts. With None, no token leaves its device.
+        dispatch: "standard", "normal", "prefill", "low_latency", "all_gather", or a dispatcher with
+            settings.
         return_aux: whether to return (y, `ParallelAux`).
         tensor_axis: splits each expert along I. The default applies if the mesh has such an axis.
         fsdp_axis: splits the weights further, along H. They are cast and then gathered, once for
@@ -100,13 +114,17 @@ def expert_parallel(
         chunks: cuts each rank's tokens into this many parts, so that XLA can overlap one part's
             exchange with another's experts.
         placement: if given, `experts` are its physical experts, and the ids name logical ones.
-        activation, weight_on_input, combine, fuse, token_spec, backend: as in `fused_moe`.
+        activation, weight_on_input, combine, fuse, token_spec, backend, scheme: as in `fused_moe`.
         tiles: as in `fused_moe`, for the call that each rank makes on its own experts.
+        lora, adapter_ids: as in `fused_moe`. The factors are split, and placed, as the experts are.
     """
     options = Options(as_activation(activation), weight_on_input, combine)
     x, routing = jnp.asarray(x), as_routing(routing)
     check_static_shape("x", x.shape)
     check_fit(x, experts, gated=options.activation.gated)
+    experts = rounded_for_training(experts, scheme)
+    check_lora(lora, experts, gated=options.activation.gated)
+    adapter_ids = checked_adapter_ids(x, lora, adapter_ids)
     check_positive("chunks", chunks)
     check_backend_name(backend)
     check_tiles(tiles, fuse=fuse)
@@ -114,11 +132,13 @@ def expert_parallel(
     axes, dispatcher = find_axes(mesh, axis, tensor_axis, fsdp_axis), as_dispatcher(dispatch)
     if not axes.expert:
         dispatcher = Standard(capacity=dispatcher.capacity)
+    warn_if_ragged_across_hosts(mesh, dispatcher._ragged_axes(axes.expert))
     ranks = axes.expert[0] if len(axes.expert) == 1 else axes.expert
     settings = Settings(dispatcher, ranks, chunks, options, fuse, backend, tiles)
     here = mesh_here(mesh)
     _check_free(here, axes)
-    return _run(x, routing, experts, placement, here, axes, token_spec, settings, return_aux)
+    tokens, weights = (x, routing, adapter_ids), (experts, lora)
+    return _run(tokens, weights, placement, here, axes, token_spec, settings, return_aux)
 
 
 def as_dispatcher(dispatch: str | Dispatcher) -> Dispatcher:
@@ -132,11 +152,10 @@ def as_dispatcher(dispatch: str | Dispatcher) -> Dispatcher:
     return _BY_NAME[dispatch]
 
 
-@functools.partial(jax.jit, static_argnums=(4, 5, 6, 7, 8))
+@functools.partial(jax.jit, static_argnums=(3, 4, 5, 6, 7))
 def _run(
-    x: Array,
-    routing: Routing,
-    experts: Experts,
+    tokens: tuple[Array, Routing, Array | None],
+    weights: tuple[Experts, LoRA | None],
     placement: Placement | None,
     mesh: Mesh | AbstractMesh,
     axes: Axes,
@@ -144,9 +163,10 @@ def _run(
     settings: Settings,
     return_aux: bool,
 ) -> Any:
+    (x, routing, adapter_ids), (experts, lora) = tokens, weights
     count = experts.w2.shape[0] if placement is None else len(placement.copies)
     routing = checked_routing(routing, count, None, x)
-    whole = axes.tensor + (axes.expert if isinstance(settings.dispatcher, Standard) else ())
+    whole = axes.tensor + (axes.expert if settings.dispatcher._shares_tokens else ())
     split = split_tokens(x, mesh, [n for n in free_axes(mesh) if n not in whole], token_spec)
     token_axes = split.even + split.uneven
 
@@ -154,61 +174,51 @@ def _run(
     experts = cast_matrices(experts, x.dtype)
     if axes.tensor:
         experts = in_parts(experts, gated=settings.options.activation.gated)
-    specs, gathered = _weight_specs(experts, mesh, axes, token_axes)
-    shapes = jax.tree.map(lambda array: jax.ShapeDtypeStruct(array.shape, array.dtype), experts)
+    if lora is not None and adapter_ids is not None:
+        adapter_ids = checked_ids(adapter_ids, len(lora.down_a))
+    weights = experts, jax.tree.map(lambda factor: factor.astype(x.dtype), lora)
+    specs, gathered = entry_specs(weights, mesh, axes, token_axes)
+    shapes = jax.tree.map(lambda array: jax.ShapeDtypeStruct(array.shape, array.dtype), weights)
 
-    def serve(tokens: tuple[Array, Routing], shards: Experts) -> tuple[Array, Array]:
-        mine = tensor_shard(shards, shapes, axes.tensor) if axes.tensor else shards
-        return layer_on_rank(*tokens, mine, settings)
+    def serve(tokens: Any, shards: Any) -> tuple[Array, Array]:
+        x, routing, adapter_ids = tokens
+        experts, lora = tensor_shard(shards, shapes, axes.tensor) if axes.tensor else shards
+        return layer_on_rank(x, routing, experts, settings, lora, adapter_ids)
 
-    def on_device(x: Array, routing: Routing, shards: Experts, placement: Any) -> Any:
+    def on_device(tokens: Any, shards: Any, placement: Any) -> Any:
+        x, routing, adapter_ids = tokens
         shape = x.shape if settings.options.combine else (*routing.ids.shape, x.shape[-1])
         counts = jax.lax.psum(count_slots(routing.ids, count), split.even)
         if routing.ids.size == 0:
             return jnp.zeros_like(x, shape=shape), ParallelAux(counts, jnp.int32(0))
-        tokens = x.size // x.shape[-1]
-        x, ids, weights = (
-            take_share(array.reshape(tokens, -1), split.uneven, fill)
-            for array, fill in ((x, 0), (routing.ids, -1), (routing.weights, 0))
-        )
+        size = x.size // x.shape[-1]
+
+        def share(array: Array, fill: int) -> Array:
+            return take_share(array.reshape(size, -1), split.uneven, fill)
+
+        x, ids, weights = share(x, 0), share(routing.ids, -1), share(routing.weights, 0)
+        adapter_ids = None if adapter_ids is None else share(adapter_ids, -1)[:, 0]
         if placement is not None:
             # Ranks begin at different copies, or small batches would crowd one.
             ids = placement.to_physical(ids, jax.lax.axis_index(token_axes) if token_axes else 0)
-        y, dropped = with_weights(serve, (x, Routing(ids, weights)), shards, gathered)
-        y = join_shares(sum_over(y, axes.tensor), split.uneven, tokens)
+        y, dropped = with_weights(serve, (x, Routing(ids, weights), adapter_ids), shards, gathered)
+        y = join_shares(sum_over(y, axes.tensor), split.uneven, size)
         aux = ParallelAux(counts, jax.lax.psum(dropped, token_axes))
         return checkpoint_name(y, "moe_combine").reshape(shape), aux
 
+    tokens = x, routing, adapter_ids
     in_specs = (
-        *jax.tree.map(lambda _: split.spec, (x, routing)),
+        jax.tree.map(lambda _: split.spec, tokens),
         specs,
         jax.tree.map(lambda _: PartitionSpec(), placement),
     )
     out_specs = split.spec, PartitionSpec()
-    y, aux = on_devices(on_device, mesh, in_specs, out_specs, x, routing, experts, placement)
+    y, aux = on_devices(on_device, mesh, in_specs, out_specs, tokens, weights, placement)
 
     if not jax.typeof(x).sharding.mesh.empty:  # y lies as x does.
         *leading, last = splits_of(x)
         y = reshard(y, mesh, PartitionSpec(*leading, *[None] * (y.ndim - x.ndim), last))
     return (y, aux) if return_aux else y
-
-
-def _weight_specs(
-    experts: Experts, mesh: Mesh | AbstractMesh, axes: Axes, token_axes: tuple[str, ...]
-) -> tuple[Any, Any]:
-    """How each array enters the map, and the part of that split which is gathered there."""
-    kept = expert_specs(experts, mesh, axes._replace(fsdp=()))
-    if axes.fsdp:
-        specs = expert_specs(experts, mesh, axes)
-        only_fsdp = lambda entry: tuple(n for n in names_in([entry]) if n in axes.fsdp)  # noqa: E731
-        return specs, jax.tree.map(lambda spec: PartitionSpec(*map(only_fsdp, spec)), specs)
-
-    def joined(spec: PartitionSpec, further: PartitionSpec) -> PartitionSpec:
-        return PartitionSpec(*map(names_in, zip(spec, further, strict=True)))
-
-    spare = [name for name in token_axes if name not in axes.expert]
-    gathered = jax.tree.map(lambda array, spec: further_splits(array, spec, spare), experts, kept)
-    return jax.tree.map(joined, kept, gathered), gathered
 
 
 def _check_free(mesh: Mesh | AbstractMesh, axes: Axes) -> None:

@@ -1,17 +1,23 @@
 """DeepEP's low-latency format: a fixed buffer for each local expert, and a count of rows in use."""
 
 import dataclasses
-from typing import Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
-from moe_jax.parallel.dispatcher import MovingDispatcher, route_of
-from moe_jax.parallel.layout import RankAxis, check_positive
-from moe_jax.parallel.prefill import input_weights, one_slot_each
-from moe_jax.parallel.records import CombineInput, DispatchOutput, Handle
+from moe_jax.parallel.dispatcher import HEADROOM, MovingDispatcher, route_of
+from moe_jax.parallel.layout import check_positive
+from moe_jax.parallel.prefill import input_weights
+from moe_jax.parallel.records import CombineInput, DispatchOutput, Handle, RoundHandle
 from moe_jax.parallel.transport import Inbox, plan_route, send_back
+from moe_jax.parallel.unsorted import (
+    UnsortedOutput,
+    one_slot_each,
+    unsorted_routing,
+    with_unsorted_route,
+)
 from moe_jax.plan import collect, sum_dtype
 from moe_jax.routing.queues import earlier_equals, place_in_queue, starts_of, sum_last
 from moe_jax.routing.record import Routing
@@ -29,6 +35,7 @@ class LowLatencyOutput(DispatchOutput):
     """
 
     format = "low_latency"
+    _reads_unused_answers = False
 
     masked_m: Int[Array, " L"]
     weights: Float[Array, "L R*C"] | None
@@ -54,6 +61,7 @@ class LowLatency(MovingDispatcher[LowLatencyOutput]):
 
     format = "low_latency"
 
+    headroom: float = dataclasses.field(default=HEADROOM, init=False, repr=False)  # It has no use.
     max_tokens: int | None = None
 
     def __post_init__(self) -> None:
@@ -61,35 +69,42 @@ class LowLatency(MovingDispatcher[LowLatencyOutput]):
         if self.max_tokens is not None:
             check_positive("max_tokens", self.max_tokens)
 
-    def _schedule(
-        self, ids: Int[Array, "T k"], num_experts: int, axis: RankAxis, weight_on_input: bool
-    ) -> tuple[Self, Int[Array, "T k"] | None]:
+    def _with_small_buffers(self, handle: RoundHandle) -> tuple[Self, RoundHandle]:
+        return self, handle
+
+    def _fits(self, handle: Handle) -> Bool[Array, "T k"] | None:
+        ids, count = handle.routing.ids, handle.num_experts
         room = self._room(len(ids))
-        if not weight_on_input or ids.size <= room:
-            return self, None
-        return self, jnp.where(ids < num_experts, place_in_queue(ids, num_experts) // room, 0)
+        if not handle.weight_on_input or ids.size <= room:
+            return None
+        return (ids == count) | (place_in_queue(ids, count) < room)
 
     def _plan(self, handle: Handle) -> Handle:
         ids, count = handle.routing.ids, handle.num_experts
-        _, rounds = self._schedule(ids, count, handle.axis, handle.weight_on_input)
-        if rounds is not None:
-            ids = jnp.where(rounds == 0, ids, count)
-            dropped = handle.dropped + (rounds > 0).sum(dtype=jnp.int32)
+        if not isinstance(handle, RoundHandle) and (fits := self._fits(handle)) is not None:
+            ids = jnp.where(fits, ids, count)
+            dropped = handle.dropped + (~fits).sum(dtype=jnp.int32)
             routing = Routing(ids, handle.routing.weights)
             handle = dataclasses.replace(handle, routing=routing, dropped=dropped)
         runs = ids if handle.weight_on_input else jnp.where(earlier_equals(ids) == 0, ids, count)
         local, room = handle.local_experts, self._room(len(ids))
+        capacity = min(handle.capacity, local * room)
+        if isinstance(handle, RoundHandle):
+            return with_unsorted_route(handle, runs, capacity, self.transport)
 
         def starts(sizes: Int[Array, "R L"]) -> Int[Array, "R L"]:
             firsts = handle.ranks * room * jnp.arange(local, dtype=jnp.int32)
             return firsts[None] + starts_of(sizes.T).T
 
-        inbox, capacity = Inbox(count * room, local, starts), min(handle.capacity, local * room)
+        inbox = Inbox(count * room, local, starts)
         route = plan_route(runs, inbox, capacity, handle.axis, self.transport)
         return dataclasses.replace(handle, route=route)
 
-    def _dispatch(self, x: Float[Array, "T H"], handle: Handle) -> LowLatencyOutput:
+    def _dispatch(self, x: Float[Array, "T H"], handle: Handle) -> Any:
         route = route_of(handle)
+        if isinstance(handle, RoundHandle):
+            routing = unsorted_routing(handle, input_weights(handle))
+            return UnsortedOutput(*self._send(x, route), handle, routing)
         rows, fp8, weights = jax.tree.map(
             lambda inbox: inbox.reshape(handle.local_experts, -1, *inbox.shape[1:]),
             (*self._send(x, route), input_weights(handle)),

@@ -1,18 +1,32 @@
-"""DeepEP's normal format: a token goes once to each rank that owns any of its experts."""
+"""DeepEP's normal format: a token goes once to each rank that owns any of its experts.
+
+Given several axes, the first numbers the hosts and the others a host's ranks. A token then takes
+two hops: once to each host that needs it, to the rank in its own place there; and from that one to
+the host's ranks that need it. The answers return the same way, summed at each hop.
+"""
 
 import dataclasses
+import functools
+import math
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
-from moe_jax.parallel.dispatcher import MovingDispatcher, route_of
-from moe_jax.parallel.layout import check_positive
-from moe_jax.parallel.records import CombineInput, DispatchOutput, Handle
-from moe_jax.parallel.rows import sum_rows
-from moe_jax.parallel.transport import Inbox, plan_route, send_back, send_tokens
+from moe_jax.parallel.dispatcher import MovingDispatcher, room_for, route_of
+from moe_jax.parallel.layout import RankAxis, check_positive, count_ranks
+from moe_jax.parallel.records import CombineInput, DispatchOutput, Handle, RoundHandle
+from moe_jax.parallel.transport import (
+    Route,
+    Transport,
+    is_used,
+    plan_by_rank,
+    send_tokens,
+    sum_back,
+)
 from moe_jax.routing.queues import earlier_equals, queue_lengths
 from moe_jax.routing.record import Routing
+from moe_jax.routing.sharding import axis_names
 
 
 @jax.tree_util.register_dataclass
@@ -20,8 +34,9 @@ from moe_jax.routing.record import Routing
 class NormalOutput(DispatchOutput):
     """Rows [R·n, H]: n for each source rank, of which the first are its tokens, in order.
 
-    n is T, or the capacity if that is less. Answer each row with Σ weight · expert(row) over its
-    local slots.
+    n is T, or the capacity if that is less. After two hops, the sources that have the same place
+    in their hosts share one such part, host after host. Answer each row with Σ weight · expert(row)
+    over its local slots.
 
     Attributes:
         routing: [R·n, k] with local ids. A slot of another rank, and every slot of an unused
@@ -30,6 +45,7 @@ class NormalOutput(DispatchOutput):
     """
 
     format = "normal"
+    _reads_unused_answers = False
 
     routing: Routing
     counts: Int[Array, " L"]
@@ -63,25 +79,70 @@ class Normal(MovingDispatcher[NormalOutput]):
         super().__post_init__()
         check_positive("expert_alignment", self.expert_alignment)
 
+    def _ragged_axes(self, axes: tuple[str, ...]) -> tuple[str, ...]:
+        return super()._ragged_axes(axes[1:] or axes)
+
+    def _fits(self, handle: RoundHandle) -> Bool[Array, "T k"] | None:
+        ids, masks = handle.routing.ids, [super()._fits(handle)]
+        for ways in sorted({handle.ranks, _count_hosts(handle.axis)} - {1}):
+            if (rows := _rows_to_each(handle, ways)) < _most_rows(handle, ways):
+                masks.append(_tokens_before(ids // (handle.num_experts // ways), ways) < rows)
+        limits = [mask for mask in masks if mask is not None]
+        return functools.reduce(jnp.logical_and, limits) if limits else None
+
     def _plan(self, handle: Handle) -> Handle:
-        owners = handle.routing.ids // handle.local_experts
-        # The first of a token's slots on each rank carries the token for the others.
-        runs = jnp.where(earlier_equals(owners) == 0, owners, handle.ranks)
-        per_source = min(len(runs), handle.capacity)
-        inbox = Inbox(handle.ranks * per_source, 1, None)
-        route = plan_route(runs, inbox, per_source, handle.axis, self.transport)
-        return dataclasses.replace(handle, route=route)
+        owners, hosts = handle.routing.ids // handle.local_experts, _count_hosts(handle.axis)
+        per_host, rows = handle.ranks // hosts, _rows_to_each(handle, handle.ranks)
+        if 1 in (hosts, per_host):
+            route = _hop(owners, rows, handle.axis, self.transport if hosts == 1 else "dense")
+            return dataclasses.replace(handle, route=route)
+
+        outer, inner = handle.axis[0], handle.axis[1:]
+        first = _hop(owners // per_host, _rows_to_each(handle, hosts), outer, "dense")
+        places = send_tokens(owners, first) - per_host * jax.lax.axis_index(outer)
+        is_here = is_used(first)[:, None] & (places >= 0) & (places < per_host)
+        second = _hop(jnp.where(is_here, places, per_host), hosts * rows, inner, self.transport)
+        return dataclasses.replace(handle, route=dataclasses.replace(first, onward=second))
 
     def _dispatch(self, x: Float[Array, "T H"], handle: Handle) -> NormalOutput:
         route = route_of(handle)
         ids, weights = (send_tokens(a, route) for a in (handle.routing.ids, handle.routing.weights))
-        places = jnp.arange(route.inbox_rows // handle.ranks, dtype=jnp.int32)
-        used = places[None] < route.received.sizes  # [R, n]
-        routing = handle.localize(Routing(jnp.where(used.reshape(-1, 1), ids, -1), weights))
+        routing = handle.localize(Routing(jnp.where(is_used(route)[:, None], ids, -1), weights))
         counts = queue_lengths(routing.ids.ravel(), handle.local_experts)
         aligned = counts + -counts % self.expert_alignment
         return NormalOutput(*self._send(x, route), handle, routing, aligned)
 
     def _combine(self, answers: CombineInput) -> Float[Array, "T H"]:
-        route = route_of(answers.handle)
-        return sum_rows(send_back(answers.rows, route), route.slot_rows)
+        handle = answers.handle
+        return sum_back(answers.rows, route_of(handle), clears=not handle.dirties_gradients)
+
+
+def _hop(owners: Int[Array, "T k"], rows: int, axis: RankAxis, transport: Transport) -> Route:
+    """The first of a token's slots for each owner carries the token for the others."""
+    carriers = jnp.where(earlier_equals(owners) == 0, owners, count_ranks(axis))
+    return plan_by_rank(carriers, rows, axis, transport)
+
+
+def _count_hosts(axis: RankAxis) -> int:
+    return count_ranks(axis[0]) if len(axis_names(axis)) > 1 else 1
+
+
+def _most_rows(handle: Handle, ways: int) -> int:
+    """The most tokens that can go to one of the `ways` ranks, or hosts, that share the experts."""
+    return min(len(handle.routing.ids), handle.capacity * handle.ranks // ways)
+
+
+def _rows_to_each(handle: Handle, ways: int) -> int:
+    """How many of those there is room for."""
+    if not isinstance(handle, RoundHandle) or handle.headroom is None:
+        return _most_rows(handle, ways)
+    (tokens, top_k), count = handle.routing.ids.shape, handle.num_experts
+    others, top_k = count - count // ways, min(top_k, count)
+    chance = 1 - math.comb(others, top_k) / math.comb(count, top_k)  # That a token goes there.
+    return room_for(tokens * chance, handle.headroom, _most_rows(handle, ways))
+
+
+def _tokens_before(owners: Int[Array, "T k"], ways: int) -> Int[Array, "T k"]:
+    """How many earlier tokens need the slot's owner."""
+    needs = jnp.minimum(queue_lengths(owners, ways), 1)
+    return jnp.take_along_axis(jnp.cumsum(needs, axis=0) - needs, owners, axis=1, mode="clip")

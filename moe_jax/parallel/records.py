@@ -13,7 +13,7 @@ from moe_jax.parallel.transport import Route
 from moe_jax.quant.rows import QuantizedRows
 from moe_jax.routing.record import Routing
 
-Format = Literal["standard", "normal", "prefill", "low_latency"]
+Format = Literal["standard", "normal", "prefill", "low_latency", "all_gather", "unsorted"]
 
 
 class Sender(Protocol):
@@ -21,6 +21,8 @@ class Sender(Protocol):
 
     @property
     def capacity(self) -> int | None: ...
+
+    def redispatch(self, x: Float[Array, "T H"], handle: "Handle") -> "DispatchOutput": ...
 
 
 @jax.tree_util.register_dataclass
@@ -56,11 +58,32 @@ class Handle:
         slots = self.routing.ids.size
         return min(slots, self.dispatcher.capacity or slots)
 
+    @property
+    def dirties_gradients(self) -> bool:
+        """Whether the gradient of an unused row's answer may hold anything, and not zeros."""
+        return False
+
     def localize(self, routing: Routing) -> Routing:
         """Number this rank's experts from 0, and give other slots id -1 and weight 0."""
         ids = routing.ids - jax.lax.axis_index(self.axis) * self.local_experts
         mine = (ids >= 0) & (ids < self.local_experts)
         return Routing(jnp.where(mine, ids, -1), jnp.where(mine, routing.weights, 0))
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class RoundHandle(Handle):
+    """That of one of `expert_parallel`'s rounds, whose rows go to `run_experts` and nowhere else.
+
+    Attributes:
+        headroom: the buffers' room, if a slot that finds none can wait for the next round.
+    """
+
+    headroom: float | None = dataclasses.field(default=None, metadata={"static": True})
+
+    @property
+    def dirties_gradients(self) -> bool:
+        return self.route is not None
 
 
 @jax.tree_util.register_dataclass
@@ -89,6 +112,8 @@ class DispatchOutput(abc.ABC):
     """
 
     format: ClassVar[Format]
+    # Whether `combine` sums the answers of rows that have no slot here, so that they must be zeros.
+    _reads_unused_answers: ClassVar[bool] = True
 
     rows: Float[Array, "... H"]
     fp8: QuantizedRows | None
@@ -102,6 +127,11 @@ class DispatchOutput(abc.ABC):
     def most_slots(self) -> int:
         """The most slots of `local_routing` that can name an expert."""
         return self.handle.ranks * self.handle.capacity
+
+    @property
+    def _usual_slots(self) -> int:
+        """How many do under balanced routing."""
+        return min(self.most_slots, self.handle.routing.ids.size)
 
     def reply(self, answers: Float[Array, "... H"], *, combine: bool = True) -> CombineInput:
         """Wrap the answers, one in the place of each row, for `combine`."""

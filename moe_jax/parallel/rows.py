@@ -25,9 +25,14 @@ def spread(
     return _spread(*vary_alike((x, slot_rows)), size)
 
 
-def sum_rows(rows: Float[Array, "size H"], slot_rows: Int[Array, "T k"]) -> Float[Array, "T H"]:
-    """For each token, the float32 sum of the rows that `spread` would copy it to."""
-    return _sum_rows(*vary_alike((rows, slot_rows)), len(rows))
+def sum_rows(
+    rows: Float[Array, "size H"], slot_rows: Int[Array, "T k"], *, clears: bool = True
+) -> Float[Array, "T H"]:
+    """For each token, the float32 sum of the rows that `spread` would copy it to.
+
+    If it `clears`, the other rows' gradient is zero, as a caller's own experts need it to be.
+    """
+    return _sum_rows(*vary_alike((rows, slot_rows)), len(rows), clears)
 
 
 def unwritten(like: Shaped[Array, "_ H"], size: int) -> Shaped[Array, "size H"]:
@@ -61,8 +66,8 @@ def _copy_rows(x: Array, slot_rows: Array, size: int) -> Array:
     return rows.set(per_slot, mode="drop", unique_indices=True, wrap_negative_indices=False)
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
-def _sum_rows(rows: Array, slot_rows: Array, size: int) -> Array:
+@functools.partial(jax.custom_vjp, nondiff_argnums=(2, 3))
+def _sum_rows(rows: Array, slot_rows: Array, size: int, clears: bool) -> Array:
     # Choice by choice, so that no compiler stores a [T, k, H] array.
     wide, used = sum_dtype(rows.dtype), slot_rows < size
     terms = (
@@ -72,8 +77,9 @@ def _sum_rows(rows: Array, slot_rows: Array, size: int) -> Array:
     return functools.reduce(jnp.add, terms).astype(rows.dtype)
 
 
-def _sum_rows_gradient(size: int, slot_rows: Array, dy: Array) -> tuple[Array, None]:
-    """As `spread`, but with zeros in the other rows, since a caller's experts will see them."""
+def _sum_rows_gradient(size: int, clears: bool, slot_rows: Array, dy: Array) -> tuple[Array, None]:
+    if not clears:
+        return spread(dy, slot_rows, size), None
     return dy.at[row_tokens(slot_rows, size)].get(mode="fill", fill_value=0), None
 
 
@@ -82,5 +88,6 @@ _spread.defvjp(
     lambda _, slot_rows, drows: (sum_rows(drows, slot_rows), None),
 )
 _sum_rows.defvjp(
-    lambda rows, slot_rows, size: (_sum_rows(rows, slot_rows, size), slot_rows), _sum_rows_gradient
+    lambda rows, slot_rows, *static: (_sum_rows(rows, slot_rows, *static), slot_rows),
+    _sum_rows_gradient,
 )

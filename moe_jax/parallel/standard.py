@@ -1,6 +1,7 @@
 """No token moves: every rank holds them all, runs its own experts, and the results are summed."""
 
 import dataclasses
+import math
 
 import jax
 from jaxtyping import Array, Float
@@ -32,6 +33,10 @@ class StandardOutput(DispatchOutput):
     def most_slots(self) -> int:
         return self.handle.capacity
 
+    @property
+    def _usual_slots(self) -> int:
+        return min(self.most_slots, math.ceil(self.routing.ids.size / self.handle.ranks))
+
     def _answer_axes(self, combine: bool) -> tuple[int, ...]:
         return self.rows.shape[:-1] if combine else self.routing.ids.shape
 
@@ -42,6 +47,7 @@ class Standard(Dispatcher[StandardOutput]):
     """For tokens and routing that are the same on every rank. `capacity` is slots a rank."""
 
     format = "standard"
+    _shares_tokens = True
 
     def _dispatch(self, x: Float[Array, "T H"], handle: Handle) -> StandardOutput:
         return StandardOutput(x, None, handle, handle.localize(handle.routing))

@@ -20,6 +20,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from moe_jax.experts import Experts, Matrices, map_matrices, members_of, sizes_of
+from moe_jax.lora import LoRA
 from moe_jax.quant.array import QuantizedArray, leaf_axes
 from moe_jax.quant.packing import TILE
 
@@ -75,6 +76,17 @@ def forms_of(experts: Experts) -> Any:
     )
 
 
+def lora_forms(lora: LoRA | None) -> Any:
+    """As `forms_of`. The two factors that do not run along I are shared by all of it."""
+    forms: Any = {
+        "up_a": Form(None, (-1,)),
+        "up_b": Form(-2, ()),
+        "down_a": Form(-1, ()),
+        "down_b": Form(None, (-2,)),
+    }
+    return lora and dataclasses.replace(lora, **forms)
+
+
 @dataclasses.dataclass(frozen=True)
 class Cut:
     """How experts of width I are shared among `ways` devices. The module's head has the kinds.
@@ -126,8 +138,11 @@ def cut_of(experts: Experts, ways: int) -> Cut:
     return Cut("tiles", ways, math.ceil(inner / (ways * unit)) * unit)
 
 
-def tensor_shard(shards: Experts, whole: Experts, axis: tuple[str, ...]) -> Experts:
-    """One device's arrays as experts of its own. `whole` gives the shapes before the split."""
+def tensor_shard(
+    shards: tuple[Experts, LoRA | None], wholes: tuple[Experts, LoRA | None], axis: tuple[str, ...]
+) -> tuple[Experts, LoRA | None]:
+    """One device's arrays as experts of its own. `wholes` gives the shapes before the split."""
+    whole, whole_lora = wholes
     cut, forms = cut_of(whole, jax.lax.axis_size(axis)), forms_of(whole)
     start, width = jax.lax.axis_index(axis) * cut.share, cut.share
     block = whole.w2.block[_INPUTS] if isinstance(whole.w2, QuantizedArray) else 1
@@ -164,11 +179,11 @@ def tensor_shard(shards: Experts, whole: Experts, axis: tuple[str, ...]) -> Expe
         )
         return dataclasses.replace(matrices, matrix_shape=shape, block=spans)
 
-    mine = jax.tree.map(own, shards, whole, forms)
+    mine, lora = jax.tree.map(own, shards, wholes, (forms, lora_forms(whole_lora)))
     # b2 must be added once.
     b2 = None if mine.b2 is None else jnp.where(jax.lax.axis_index(axis) == 0, mine.b2, 0)
     w13, w2 = narrowed(mine.w13, forms.w13, _OUTPUTS), narrowed(mine.w2, forms.w2, _INPUTS)
-    return dataclasses.replace(mine, w13=w13, w2=w2, b2=b2)
+    return dataclasses.replace(mine, w13=w13, w2=w2, b2=b2), lora
 
 
 def _exchanged(

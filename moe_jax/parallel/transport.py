@@ -15,7 +15,7 @@ from typing import Literal, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
-from jaxtyping import Array, Int, Shaped
+from jaxtyping import Array, Bool, Float, Int, Shaped
 
 from moe_jax.parallel import rows as row_moves
 from moe_jax.parallel.layout import RankAxis, count_ranks, dispatched, notify
@@ -56,6 +56,7 @@ class Route:
     Attributes:
         slot_rows: each slot's row in the outbox, or past its end if the slot stays behind.
         landing: the inbox row of each row that a dense transport delivers, if they must move.
+        onward: a second hop, whose tokens are the rows of this one's inbox.
     """
 
     slot_rows: Int[Array, "T k"]
@@ -65,6 +66,7 @@ class Route:
     axis: RankAxis = dataclasses.field(metadata={"static": True})
     outbox_rows: int = dataclasses.field(metadata={"static": True})
     inbox_rows: int = dataclasses.field(metadata={"static": True})
+    onward: "Route | None" = None
 
 
 def plan_route(
@@ -100,9 +102,37 @@ def plan_route(
     return Route(slot_rows, sent, received, landing, axis, outbox_rows, inbox.rows)
 
 
+def plan_by_rank(
+    ranks: Int[Array, "T k"], rows: int, axis: RankAxis, transport: Transport
+) -> Route:
+    """Each slot goes to its rank, or for rank R nowhere. An inbox has `rows` for each source."""
+    return plan_route(ranks, Inbox(count_ranks(axis) * rows, 1, None), rows, axis, transport)
+
+
+def is_used(route: Route) -> Bool[Array, " inbox"]:
+    """Which rows arrive, by a route from `plan_by_rank`."""
+    if route.onward is not None:
+        return is_used(route.onward)
+    places = jnp.arange(route.inbox_rows // count_ranks(route.axis), dtype=jnp.int32)
+    return (places[None] < route.received.sizes).ravel()
+
+
 def send_tokens(x: Shaped[Array, "T H"], route: Route) -> Shaped[Array, "inbox H"]:
     """Send each slot its token's row of x. The inbox's other rows hold anything."""
-    return _deliver(row_moves.spread(x, route.slot_rows, route.outbox_rows), route)
+    inbox = _deliver(row_moves.spread(x, route.slot_rows, route.outbox_rows), route)
+    return inbox if route.onward is None else send_tokens(inbox, route.onward)
+
+
+def sum_back(
+    inbox: Float[Array, "inbox H"], route: Route, *, clears: bool = True
+) -> Float[Array, "T H"]:
+    """The transpose of `send_tokens`: each token's rows, summed at every hop on their way back.
+
+    Unless it `clears`, the gradient of the inbox's unused rows holds anything.
+    """
+    if route.onward is not None:
+        inbox = sum_back(inbox, route.onward, clears=clears)
+    return row_moves.sum_rows(send_back(inbox, route), route.slot_rows, clears=clears)
 
 
 def send_slots(values: Shaped[Array, "T k"], route: Route) -> Shaped[Array, " inbox"]:

@@ -1,15 +1,18 @@
 """How the experts' weights lie: E over the expert axis, I over the tensor axis, H over FSDP's."""
 
+import functools
 from typing import Any
 
 import jax
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from moe_jax.experts import Experts, check_experts, sizes_of
+from moe_jax.lora import LoRA
 from moe_jax.parallel.axes import EXPERT_AXIS, TENSOR_AXIS, Axes, find_axes
 from moe_jax.parallel.layout import experts_per_rank
-from moe_jax.parallel.tensor import Form, cut_of, forms_of
-from moe_jax.routing.sharding import AxisNames, count_ways
+from moe_jax.parallel.tensor import Form, cut_of, forms_of, lora_forms
+from moe_jax.routing.sharding import AxisNames, count_ways, names_in
+from moe_jax.runner.sharding import further_splits
 
 
 def expert_shardings(
@@ -25,17 +28,19 @@ def expert_shardings(
     The arrays may be `ShapeDtypeStruct`s. The axes are as in `expert_parallel`.
     """
     check_experts(experts)
-    specs = expert_specs(experts, mesh, find_axes(mesh, axis, tensor_axis, fsdp_axis))
+    specs, _ = weight_specs(experts, None, mesh, find_axes(mesh, axis, tensor_axis, fsdp_axis))
     return jax.tree.map(lambda spec: NamedSharding(mesh, spec), specs)
 
 
-def expert_specs(experts: Experts, mesh: Mesh | AbstractMesh, axes: Axes) -> Any:
-    """The same tree, with each array's `PartitionSpec` in its place."""
+def weight_specs(
+    experts: Experts, lora: LoRA | None, mesh: Mesh | AbstractMesh, axes: Axes
+) -> tuple[Any, Any]:
+    """The same two trees, with each array's `PartitionSpec` in its place."""
     experts_per_rank(experts.w2.shape[0], count_ways(mesh, axes.expert))
     cut = cut_of(experts, count_ways(mesh, axes.tensor))
 
-    def spec_of(array: jax.Array, form: Form) -> PartitionSpec:
-        splits: list[tuple[str, ...]] = [axes.expert] + [()] * (array.ndim - 1)
+    def spec_of(array: jax.Array, form: Form, expert_axis: int = 0) -> PartitionSpec:
+        splits = [axes.expert if along == expert_axis else () for along in range(array.ndim)]
         if (along := cut.axis_of(array.shape, form)) is not None:
             splits[along] += axes.tensor
         # What is gathered may be cut anywhere. A small array that nothing divides stays whole.
@@ -53,4 +58,28 @@ def expert_specs(experts: Experts, mesh: Mesh | AbstractMesh, axes: Axes) -> Any
                 )
         return PartitionSpec(*splits)
 
-    return jax.tree.map(spec_of, experts, forms_of(experts))
+    of_factor = functools.partial(spec_of, expert_axis=lora.down_a.ndim - 3 if lora else 0)
+    return (
+        jax.tree.map(spec_of, experts, forms_of(experts)),
+        jax.tree.map(of_factor, lora, lora_forms(lora)),
+    )
+
+
+def entry_specs(
+    weights: tuple[Experts, LoRA | None],
+    mesh: Mesh | AbstractMesh,
+    axes: Axes,
+    token_axes: tuple[str, ...],
+) -> tuple[Any, Any]:
+    """How each array enters the layer's map, and the part of that split which is gathered there."""
+    specs = weight_specs(*weights, mesh, axes)
+    if axes.fsdp:
+        only_fsdp = lambda entry: tuple(n for n in names_in([entry]) if n in axes.fsdp)  # noqa: E731
+        return specs, jax.tree.map(lambda spec: PartitionSpec(*map(only_fsdp, spec)), specs)
+
+    def joined(spec: PartitionSpec, further: PartitionSpec) -> PartitionSpec:
+        return PartitionSpec(*map(names_in, zip(spec, further, strict=True)))
+
+    spare = [name for name in token_axes if name not in axes.expert]
+    gathered = jax.tree.map(lambda array, spec: further_splits(array, spec, spare), weights, specs)
+    return jax.tree.map(joined, specs, gathered), gathered

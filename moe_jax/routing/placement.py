@@ -72,28 +72,50 @@ class Placement:
         return shares[self.physical_to_logical].reshape(num_ranks, -1).sum(1)
 
 
-def rebalance(counts: ArrayLike, num_ranks: int, spare: int = 0) -> Placement:
+def rebalance(
+    counts: ArrayLike,
+    num_ranks: int,
+    spare: int = 0,
+    *,
+    ranks_per_node: int | None = None,
+    num_groups: int | None = None,
+) -> Placement:
     """A placement of E + `spare` experts that evens out the ranks' loads for these counts [E].
 
-    No rank gets two copies of one expert, unless it has more places than there are experts.
+    No rank gets two copies of one expert, unless it has more places than its node has experts.
     It runs on the host, not under `jit`, and gives the same answer in every process.
+
+    Args:
+        ranks_per_node: how many consecutive ranks make a node (a host). By default all do.
+        num_groups: of consecutive experts, as in `route`. A group and all its copies stay on one
+            node, so a token that is limited to a few groups needs as few nodes. By default there
+            is one for each node.
     """
     loads = np.asarray(counts, np.float64)
     if loads.ndim != 1 or not loads.size or not np.all(np.isfinite(loads) & (loads >= 0)):
         raise ValueError(f"counts must be [E], finite and not negative; they are {loads}.")
     _check_spare(spare)
     _check_ranks(len(loads) + spare, num_ranks)
+    nodes, num_groups = _checked_nodes(len(loads), num_ranks, ranks_per_node, num_groups)
 
+    groups = np.arange(len(loads)).reshape(num_groups, -1)
+    by_node = groups[_spread(loads[groups].sum(1), nodes, 0)].reshape(nodes, -1)
+    places = [own[_spread(loads[own], num_ranks // nodes, spare // nodes)] for own in by_node]
+    return Placement.of(np.ravel(places), len(loads))
+
+
+def _spread(loads: np.ndarray, bins: int, spare: int) -> np.ndarray:
+    """Which items each bin holds [bins, L], with `spare` more copies of the heaviest."""
     copies = np.ones(len(loads), np.int64)
-    # A second copy on a rank relieves nobody.
-    most = num_ranks if len(loads) + spare <= len(loads) * num_ranks else np.inf
+    # A second copy in a bin relieves nobody.
+    most = bins if len(loads) + spare <= len(loads) * bins else np.inf
     for _ in range(spare):
         copies[np.argmax(np.where(copies < most, loads / copies, -1))] += 1
     shares = loads / copies
-    experts = _pack(np.repeat(np.arange(len(loads)), copies), shares, num_ranks)
-    while _swap_with_busiest(experts, shares):
+    held = _pack(np.repeat(np.arange(len(loads)), copies), shares, bins)
+    while _swap_with_busiest(held, shares):
         pass
-    return Placement.of(np.sort(experts, axis=1).ravel(), len(loads))
+    return np.sort(held, axis=1)
 
 
 def _pack(copies: np.ndarray, shares: np.ndarray, num_ranks: int) -> np.ndarray:
@@ -120,6 +142,27 @@ def _swap_with_busiest(experts: np.ndarray, shares: np.ndarray) -> bool:
         return False
     experts[busiest, mine], experts[rank, theirs] = experts[rank, theirs], experts[busiest, mine]
     return True
+
+
+def _checked_nodes(
+    experts: int, num_ranks: int, ranks_per_node: int | None, num_groups: int | None
+) -> tuple[int, int]:
+    """The number of nodes, and that of groups."""
+    if ranks_per_node is None:
+        if num_groups is not None:
+            raise ValueError("num_groups keeps each group on one node, so it needs ranks_per_node.")
+        return 1, 1
+    if ranks_per_node < 1 or num_ranks % ranks_per_node:
+        raise ValueError(f"{num_ranks} ranks do not fill nodes of {ranks_per_node=}.")
+    nodes = num_ranks // ranks_per_node
+    groups = nodes if num_groups is None else num_groups
+    if groups < 1 or experts % groups or groups % nodes:
+        raise ValueError(
+            f"{experts} experts cannot be shared among {nodes} nodes in {groups} whole groups. "
+            f"With num_groups={experts}, only an expert's copies stay together; and without "
+            "ranks_per_node, nothing does."
+        )
+    return nodes, groups
 
 
 def _check_spare(spare: int) -> None:

@@ -25,13 +25,7 @@ from moe_jax.routing.sharding import (
     splits_of,
 )
 from moe_jax.runner.pipelines import mesh_here, per_stage, retyped
-from moe_jax.runner.varying import (
-    all_varying_axes,
-    is_prepared,
-    share_over,
-    vary_alike,
-    with_weights,
-)
+from moe_jax.runner.varying import all_varying_axes, share_over, vary_alike, with_weights
 
 
 def over_tokens(
@@ -77,7 +71,9 @@ def on_devices(
             function, mesh=here, in_specs=in_specs, out_specs=out_specs, axis_names=names
         )
         move = functools.partial(_moved, here)
-        arguments = jax.tree.map(move, arguments, in_specs, is_leaf=is_prepared)
+        arguments = jax.tree.map(
+            move, arguments, in_specs, is_leaf=lambda it: isinstance(it, Prepared)
+        )
         if not (outer := all_varying_axes(arguments)):
             return mapped(*arguments)
         return retyped(mapped(*retyped(share_over(arguments, outer), frozenset())), outer)

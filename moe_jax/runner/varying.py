@@ -1,6 +1,5 @@
 """Inside a `shard_map`: arrays that vary over more axes, and weights gathered from their shards."""
 
-import functools
 import itertools
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -13,12 +12,13 @@ from jax.sharding import PartitionSpec
 from jaxtyping import Array, PyTree
 
 from moe_jax.compat import name_when_recomputed, varying_axes
-from moe_jax.experts import Prepared
 from moe_jax.plan import sum_dtype
 from moe_jax.routing.sharding import names_in
 
 Tree = TypeVar("Tree")
 
+# The floats behind a cast or rounded matrix, which are there only to be given its gradient.
+_MASTER = jax.tree_util.GetAttrKey("master")
 _REGATHERED = "moe_regathered"
 # What a backward pass needs beside the weights, by the names that it is given where it is made.
 _KEEP_ACTIVATIONS = jax.checkpoint_policies.save_only_these_names(
@@ -46,10 +46,6 @@ def share_over(tree: Tree, axes: frozenset[str]) -> Tree:
     return jax.tree.map(lambda array: _whole(axes, array, PartitionSpec()), tree)
 
 
-def is_prepared(node: Any) -> bool:
-    return isinstance(node, Prepared)
-
-
 def with_weights(
     function: Callable[[Any, Any], Any], per_token: PyTree, shards: PyTree, splits: PyTree
 ) -> Any:
@@ -62,15 +58,14 @@ def with_weights(
     names = names_in(itertools.chain(*jax.tree.leaves(splits)))
     is_split = any(jax.lax.axis_size(name) > 1 for name in names)
 
-    def whole(shard: Any, split: Any) -> Any:
-        if isinstance(shard, Prepared):
-            copy = whole(shard.copy, split.copy)
-            return Prepared(_as_if_gathered(axes, split.master, shard.master, copy), copy)
+    def whole(path: tuple[Any, ...], shard: Array, split: PartitionSpec) -> Array:
+        if path[-1:] == (_MASTER,):
+            return _whole(axes, shard, split, is_read=False)
         array = _whole(axes, shard, split)
         return _gathered_p.bind(array) if is_split else array
 
     def run(per_token: PyTree, shards: PyTree) -> Any:
-        return function(per_token, jax.tree.map(whole, shards, splits, is_leaf=is_prepared))
+        return function(per_token, jax.tree.map_with_path(whole, shards, splits))
 
     if is_split:
         return jax.checkpoint(run, policy=_KEEP_ACTIVATIONS)(per_token, shards)
@@ -84,46 +79,33 @@ def _keep_all_but_casts(primitive: Primitive, *_: Any, **__: Any) -> bool:
     return primitive.name != "pvary"
 
 
-def _gather(axes: frozenset[str], split: PartitionSpec, shard: Array) -> Array:
-    # In this order, the gradient is scattered before it is summed over the other axes.
-    array = vary_over(shard, axes)
-    for axis, names in enumerate(split):
-        if names:
-            array = jax.lax.all_gather(array, names, axis=axis, tiled=True)
-    return array
+def _whole(axes: frozenset[str], shard: Array, split: PartitionSpec, is_read: bool = True) -> Array:
+    """The gathered array, varying over `axes`. Of one that is not read, only the tangent is."""
 
+    def gather(shard: Array) -> Array:
+        # In this order, the gradient is scattered before it is summed over the other axes.
+        array = vary_over(shard, axes)
+        for axis, names in enumerate(split):
+            if names:
+                array = jax.lax.all_gather(array, names, axis=axis, tiled=True)
+        return array
 
-def _whole(axes: frozenset[str], shard: Array, split: PartitionSpec) -> Array:
-    """The gathered array, varying over `axes`."""
-    gather = functools.partial(_gather, axes, split)
+    def value(shard: Array) -> Array:
+        if is_read or not any(split):
+            return gather(shard)
+        return vary_over(jnp.zeros(jax.eval_shape(gather, shard).shape, shard.dtype), axes)
 
     def with_wide_tangent(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
         wide = tangents[0].astype(sum_dtype(shard.dtype))
-        return gather(primals[0]), gather(wide).astype(shard.dtype)
+        return value(primals[0]), gather(wide).astype(shard.dtype)
 
     if not any(split) and axes <= varying_axes(shard):
         return shard
     if not jnp.issubdtype(shard.dtype, jnp.floating):
         return gather(shard)
-    differentiable = jax.custom_jvp(gather)
+    differentiable = jax.custom_jvp(value)
     differentiable.defjvp(with_wide_tangent)
     return differentiable(shard)
-
-
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
-def _as_if_gathered(
-    axes: frozenset[str], split: PartitionSpec, master: Array, copy: Array
-) -> Array:
-    """A master is there only to be given a gradient, so its gathered copy stands in for it."""
-    return copy.astype(master.dtype)
-
-
-@_as_if_gathered.defjvp
-def _masters_tangent(
-    axes: frozenset[str], split: PartitionSpec, primals: Any, tangents: Any
-) -> tuple[Array, Array]:
-    master, copy = primals
-    return copy.astype(master.dtype), _gather(axes, split, tangents[0])
 
 
 # The identity. Where a caller's `jax.checkpoint` repeats the forward pass, the backward pass comes

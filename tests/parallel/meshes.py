@@ -15,7 +15,7 @@ from moe_jax import Routing, fused_moe
 from moe_jax.parallel import expert_parallel, expert_shardings
 from tests.layers import Layer, assert_close, normal, random_layer
 
-DISPATCHERS = ["standard", "normal", "prefill", "low_latency"]
+DISPATCHERS = ["standard", "normal", "prefill", "low_latency", "all_gather"]
 EXACT = 1e-5
 
 
@@ -32,6 +32,21 @@ def awkward_layer(tokens=128, experts=8, k=3, hidden=24, inner=16, **options):
     ids[3::7, -1], ids[5::11] = -1, experts
     weights[(ids < 0) | (ids == experts)] = np.nan
     return layer
+
+
+def hard_routings(layer):
+    """Routings of one shape, so that they share a compiled program."""
+    ids = np.where(np.isnan(layer.routing.weights), -1, layer.routing.ids)
+    first_half = np.arange(len(ids))[:, None] < len(ids) // 2
+    return {
+        "crowded, with repeats and skipped slots": layer,
+        "even": layer.with_ids(
+            np.where(ids < 0, -1, random_layer(len(ids), experts=8).routing.ids)
+        ),
+        "every slot on expert 0": layer.with_ids(np.minimum(ids, 0)),
+        "half the ranks send nothing": layer.with_ids(np.where(first_half, -1, ids)),
+        "nobody sends anything": layer.with_ids(np.full_like(ids, -1)),
+    }
 
 
 def lay_out(layer, mesh, token_spec=None, **axes):

@@ -10,6 +10,7 @@ from jax.sharding import PartitionSpec as P
 
 from moe_jax import Routing, grouped_mlp
 from moe_jax.parallel import (
+    AllGather,
     LowLatency,
     Normal,
     Prefill,
@@ -140,7 +141,7 @@ def test_a_callers_own_experts_between_the_calls_have_the_right_gradients(check_
     assert_close(actual, on_one_device()(layer), EXACT)
 
 
-@pytest.mark.parametrize("kind", [Normal, Prefill, LowLatency])
+@pytest.mark.parametrize("kind", [Normal, Prefill, LowLatency, AllGather])
 def test_fp8_has_a_scale_for_every_128_columns_and_a_straight_gradient(kind):
     dispatcher, ids = kind(fp8=True), np.int32([[2], [3], [2], [0], [1], [0]])
     x = normal(0, (6, 300)) * np.float32([1e-3, 1e4, 1]).repeat(128)[:300]
@@ -149,7 +150,8 @@ def test_fp8_has_a_scale_for_every_128_columns_and_a_straight_gradient(kind):
     def there_and_back(x, ids):
         def run(x):
             out = dispatcher.dispatch(x, Routing(ids, jnp.ones_like(x[:, :1])), 4)
-            return dispatcher.combine(out.reply(out.rows)), out.fp8
+            is_mine = out.local_routing().ids.reshape(*out.rows.shape[:-1], 1) >= 0
+            return dispatcher.combine(out.reply(jnp.where(is_mine, out.rows, 0))), out.fp8
 
         y, pull_back, fp8 = jax.vjp(run, x, has_aux=True)
         return y, pull_back(x)[0], fp8
@@ -187,6 +189,10 @@ def test_misuse_between_the_calls_is_named(misuse, error, message):
         (lambda: Normal(transport="nccl"), "'dense' or 'ragged'"),
         (lambda: Normal(expert_alignment=0), "expert_alignment=0"),
         (lambda: Prefill(capacity=1.5), "capacity=1.5"),
+        (lambda: Normal(headroom=0), "headroom=0 must be a number above 0"),
+        (lambda: AllGather(headroom=float("nan")), "headroom=nan"),
+        (lambda: Prefill(headroom="2"), "headroom='2'"),
+        (lambda: Standard(capacity=9, headroom=1.5), "only one of the two"),
         (lambda: LowLatency(max_tokens=0), "max_tokens=0"),
         (lambda: get_dispatch_layout(IDS, 6, 4), "6 experts do not divide"),
         (lambda: get_dispatch_layout(IDS, 4, 4, ranks_per_node=3), "do not fill nodes"),

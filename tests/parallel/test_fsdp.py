@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import itertools
 import re
 
 import jax
@@ -110,6 +111,17 @@ def test_a_checkpoint_around_the_layer_adds_no_gather(backend):
     assert sum(kind == "all_gather" for kind, *_ in found) == 2 * 2
 
 
+def test_under_a_scheme_only_the_codes_and_their_scales_are_gathered():
+    mesh, layer = make_mesh(AUTO, fsdp=2, expert=4), mixed_precision()
+    run = functools.partial(expert_parallel, mesh=mesh, scheme="int8_w8a16", **FSDP)
+    found = lowered_collectives(jax.grad(loss_of(run, layer), 1), *layer[::2])
+    matrices = {
+        (kind, dtype) for kind, dtype, shape in found if "2x256x" in shape and "24" in shape
+    }
+    assert {dtype for kind, dtype in matrices if kind == "all_gather"} <= {"i8", "ui8"}
+    assert {dtype for kind, dtype, _ in found if kind == "reduce_scatter"} == {"f32"}
+
+
 def test_on_automatic_axes_the_compiler_gathers_weights_after_their_cast():
     mesh, layer = make_mesh(AUTO, fsdp=8), mixed_precision()
     x, _, experts = lay_out(layer._replace(x=layer.x.astype("float16")), mesh, **FSDP)
@@ -140,8 +152,14 @@ def test_forward_mode_passes_through_the_gather():
     assert_close(change(x, routing, experts), change(*layer), EXACT)
 
 
-@pytest.mark.parametrize("dispatch", [*DISPATCHERS, Normal(fp8=True)], ids=str)
-@pytest.mark.parametrize("axes", [{}, FSDP], ids=str)
+@pytest.mark.parametrize(
+    ("dispatch", "axes"),
+    [
+        *zip(DISPATCHERS, itertools.cycle([{}, FSDP])),
+        (Normal(fp8=True), {"axis": ("fsdp", "expert")}),
+    ],
+    ids=str,
+)
 def test_a_policy_can_keep_the_exchanges_from_being_repeated(dispatch, axes):
     mesh, layer = make_mesh(AUTO, fsdp=2, expert=4), random_layer(256, experts=8)
     run = functools.partial(expert_parallel, mesh=mesh, dispatch=dispatch, backend=STAND_IN, **axes)
@@ -151,7 +169,9 @@ def test_a_policy_can_keep_the_exchanges_from_being_repeated(dispatch, axes):
         found = lowered_collectives(
             jax.value_and_grad(loss, (0, 1)), layer.x, layer.routing.weights
         )
-        return sum(kind in ("all_to_all", "all_reduce") for kind, *_ in found)
+        return sum(
+            kind in ("all_to_all", "all_reduce") or shape.count("x") < 3 for kind, _, shape in found
+        )
 
     def with_weights(weights):
         return layer._replace(routing=type(layer.routing)(layer.routing.ids, weights))

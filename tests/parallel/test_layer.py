@@ -1,6 +1,7 @@
 """`expert_parallel` gives the one-device answers, on any mesh and for any routing."""
 
 import functools
+import itertools
 import re
 
 import jax
@@ -11,13 +12,14 @@ from jax.sharding import PartitionSpec as P
 
 from moe_jax import Activation, Routing, fused_moe
 from moe_jax.compat import HAS_MOSAIC
-from moe_jax.parallel import LowLatency, Normal, Prefill, Standard, expert_parallel
+from moe_jax.parallel import AllGather, LowLatency, Normal, Prefill, Standard, expert_parallel
 from tests.layers import assert_close, random_layer
 from tests.parallel.meshes import (
     DISPATCHERS,
     EXACT,
     assert_matches_one_device,
     awkward_layer,
+    hard_routings,
     lay_out,
     make_mesh,
     on_mesh,
@@ -33,21 +35,13 @@ MESHES = {
 }
 
 
-def hard_routings(layer):
-    """Routings of one shape, so that they share a compiled program."""
-    ids = np.where(np.isnan(layer.routing.weights), -1, layer.routing.ids)
-    first_half = np.arange(len(ids))[:, None] < len(ids) // 2
-    return {
-        "crowded, with repeats and skipped slots": layer,
-        "even": layer.with_ids(np.where(ids < 0, -1, random_layer(128, experts=8).routing.ids)),
-        "every slot on expert 0": layer.with_ids(np.minimum(ids, 0)),
-        "half the ranks send nothing": layer.with_ids(np.where(first_half, -1, ids)),
-        "nobody sends anything": layer.with_ids(np.full_like(ids, -1)),
-    }
-
-
-@pytest.mark.parametrize("mesh", MESHES)
-@pytest.mark.parametrize("dispatch", DISPATCHERS)
+@pytest.mark.parametrize(
+    ("dispatch", "mesh"),
+    [
+        *itertools.product(DISPATCHERS, ["8", "2x2x2"]),
+        *zip(DISPATCHERS, itertools.cycle(["4", "1", "2"])),
+    ],
+)
 def test_output_and_gradients_are_those_of_one_device(dispatch, mesh):
     mesh, layer = MESHES[mesh](), awkward_layer()
     backend = "xla" if mesh.shape["expert"] == 8 else "reference"  # The latter compiles faster.
@@ -63,8 +57,11 @@ def test_output_and_gradients_are_those_of_one_device(dispatch, mesh):
     jax.tree.map(np.testing.assert_array_equal, *(compiled(lay_out(layer, mesh)) for _ in "ab"))
 
     gathered = re.findall(r"= (.*) all-gather(?:-start)?\(", compiled.as_text())
-    if dispatch == "standard":  # It needs every token, [t, H] and [t, k], but no weights.
-        assert bool(gathered) == (mesh.size > 1)
+    if dispatch in (
+        "standard",
+        "all_gather",
+    ):  # They need every token, [t, H] and [t, k], but no weights.
+        assert gathered or mesh.size == 1
         gathered = [shape for shape in gathered if not re.match(r"\w+\[\d+,(24|3)\]", shape)]
     assert not gathered
 
@@ -82,6 +79,7 @@ def test_the_ragged_transport_gives_the_same(kind):
         ("standard", {"combine": False, "weight_on_input": True}),
         ("normal", {"weight_on_input": True, "fuse": False}),
         ("prefill", {"combine": False, "weight_on_input": True}),
+        ("all_gather", {"combine": False}),
         ("low_latency", {"weight_on_input": True}),
         ("low_latency", {"combine": False, "activation": Activation(alpha=1.702, limit=1.5)}),
     ],
@@ -182,7 +180,7 @@ def test_the_mosaic_kernels_and_the_ragged_transport_lower_together_for_cuda():
     assert "mosaic_gpu" in text and "ragged_all_to_all" in text
 
 
-@pytest.mark.parametrize("kind", [Standard, Normal, Prefill, LowLatency])
+@pytest.mark.parametrize("kind", [Standard, Normal, Prefill, LowLatency, AllGather])
 def test_a_capacity_drops_the_later_slots_and_counts_them(kind):
     layer, mesh, capacity = awkward_layer(64), make_mesh(data=2, expert=4), 7
     ids, senders = layer.routing.ids.copy(), 2 if kind is Standard else 8

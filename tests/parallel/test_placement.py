@@ -63,6 +63,21 @@ def test_no_rank_gets_two_copies_of_an_expert(ranks, spare):
         assert all(len(set(experts)) == len(experts) for experts in held), held
 
 
+def test_a_group_of_experts_and_its_copies_stay_on_one_node():
+    counts = np.random.default_rng(0).gamma(2, size=64) * np.repeat([9, 8, 7, 6, 4, 3, 2, 1], 8)
+
+    placement = rebalance(counts, num_ranks=8, spare=16, ranks_per_node=4, num_groups=8)
+
+    first, second = (
+        set(node) for node in (placement.physical_to_logical // 8).reshape(2, -1).tolist()
+    )
+    assert len(first) == len(second) == 4 and not first & second
+    loads = np.asarray(placement.rank_loads(counts, 8))
+    assert loads.max() < 1.03 * loads.mean() < 0.75 * counts[:32].sum() / 4
+    by_default = rebalance(counts, 8, ranks_per_node=4).physical_to_logical.reshape(2, -1)
+    assert np.ptp(by_default // 32, axis=1).tolist() == [0, 0]
+
+
 def test_rebalancing_evens_out_granites_real_routing():
     to_physical = jax.jit(Placement.to_physical)
     for ids in np.load(GRANITE_ROUTING)["ids"].astype(np.int32):
@@ -137,6 +152,10 @@ def test_counts_are_of_logical_experts():
         (lambda _: rebalance([1, 2, 3], 2), "3 experts.*do not divide among 2"),
         (lambda _: rebalance([1, np.nan], 2), "finite"),
         (lambda _: rebalance([1, 2, 3], 2, spare=-1), "spare=-1"),
+        (lambda _: rebalance([1] * 8, 4, num_groups=2), "needs ranks_per_node"),
+        (lambda _: rebalance([1] * 8, 4, ranks_per_node=3), "do not fill nodes"),
+        (lambda _: rebalance([1] * 8, 4, ranks_per_node=1, num_groups=2), "4 nodes in 2 whole"),
+        (lambda _: rebalance([1] * 7, 4, 1, ranks_per_node=2), "7 experts cannot be shared"),
         (lambda on: move_experts(np.zeros(6), Placement.initial(4), None, **on), "needs 4 experts"),
         (lambda on: sum_copies(np.zeros(4), Placement.initial(4, 2), **on), "needs 6 experts"),
         (

@@ -43,6 +43,7 @@ def as_given(layer, form):
         ("normal", "in_out pair", AUTO, CUBE),
         ("prefill", "in_out", EXPLICIT, {"fsdp": 4, "expert": 2}),
         ("low_latency", "pair", EXPLICIT, CUBE),
+        ("all_gather", "in_out", AUTO, {"fsdp": 2, "expert": 4}),
     ],
 )
 def test_gradients_come_back_in_the_weights_form_and_split(dispatch, form, kind, sizes):
