@@ -8,6 +8,7 @@ from flax import nnx
 from jax.sharding import AxisType
 
 from moe_jax import MoE
+from moe_jax.nn.adapters import adapters_of, with_adapters
 from tests.layers import assert_close
 from tests.nn.layers import abstract_layer, make_layer
 from tests.nn.test_lora import QUICK, X, arrays, trained
@@ -38,13 +39,17 @@ def test_it_is_the_quantised_layer_with_the_gradients_of_the_rounded_one():
     assert {*grads} == {*arrays(layer)}
 
 
-def test_on_a_mesh_the_gradients_are_those_of_one_device():
-    options = QUICK | {"scheme": "int8_w8a16"}
-    layer = make_layer(**options)
-    expected = with_gradients(layer, X)
+def test_on_a_mesh_with_lora_the_gradients_and_the_merge_are_those_of_one_device():
+    options = {"backend": "reference", "scheme": "int8_w8a16"}
+    layer = trained(base := make_layer(**options))
+    expected = with_gradients(layer, X), arrays(jax.jit(MoE.merged)(layer))
     with jax.set_mesh(mesh := make_mesh(AxisType.Explicit, data=2, expert=2, tensor=2)):
-        spread = twin_on(mesh, layer, **options, fsdp_axis="data")
-        assert_close(with_gradients(jax.jit(MoE.prepared)(spread), X), expected, 1e-5)
+        spread = with_adapters(twin_on(mesh, base, **options, fsdp_axis="data"), adapters_of(layer))
+        got = with_gradients(jax.jit(MoE.prepared)(spread), X), arrays(jax.jit(MoE.merged)(spread))
+        described = nnx.get_named_sharding(nnx.state(spread), mesh)["lora_up_b"].get_value()
+
+    assert_close(got, expected, 1e-5)
+    assert described == spread.lora_up_b[...].sharding and described.spec[0] == "expert"
 
 
 def test_what_cannot_be_trained_so_is_refused():
