@@ -54,8 +54,8 @@ def _work(case: Case, layer: Layer, config: str) -> Work:
     reference = functools.partial(fused_moe, backend="reference")
     return Work(
         *_draws(case),
-        step=functools.partial(_step, layer),
-        reference=functools.partial(_step, reference),
+        step=functools.partial(with_gradients, layer),
+        reference=functools.partial(with_gradients, reference),
         tolerance=TOLERANCE[case.scheme],
         config=config,
         seconds=seconds_for(case.tokens),
@@ -90,7 +90,7 @@ def _batches(case: Case) -> list[Batch]:
     return [Batch(xs[i], Routing(ids[i], weights[i]), dy) for i in range(case.rotations)]
 
 
-def _step(layer: Layer, experts: Experts, batch: Batch) -> PyTree:
+def with_gradients(layer: Layer, experts: Experts, batch: Batch) -> PyTree:
     """y and, given dy, the gradients of x, the routing weights and any float experts."""
     x, routing, dy = batch
     if dy is None:

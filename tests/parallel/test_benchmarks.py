@@ -1,7 +1,13 @@
+import functools
 import json
 
-from benchmarks import dispatch, dispatch_balance
+import jax
+import pytest
+
+from benchmarks import dispatch, dispatch_balance, dispatch_rank
 from moe_jax.bench import timing
+from moe_jax.bench.cases import Case, parse_shape
+from tests.layers import assert_close
 
 
 def test_the_timed_programs_bring_the_tokens_back(tmp_path, monkeypatch):
@@ -21,3 +27,24 @@ def test_the_balance_report_has_a_row_for_each_comparison(capsys):
     dispatch_balance.main([])
     rows = capsys.readouterr().out.splitlines()[2:]
     assert len(rows) == 5 and all(float(row.split("|")[-2]) >= 1 for row in rows)
+
+
+@pytest.mark.parametrize("name", dispatch_rank.DISPATCHERS)
+def test_the_mirrored_rank_serves_every_slot_and_is_profiled(name):
+    work = dispatch_rank.work_of(name, 2, "reference", Case(parse_shape("16x8x16x2"), 24))
+    inputs = jax.jit(lambda: (work.weights(), work.batches()[0]))()
+    step = functools.partial(jax.jit(work.step), *inputs)
+
+    assert_close(step(), jax.jit(work.reference)(*inputs), work.tolerance)
+    assert sum(dispatch_rank.profile(step).values()) > 0
+
+
+def test_the_ranks_table_sets_each_pass_against_the_same_with_no_dispatcher():
+    rows = [
+        {"job": job, "backward": backward, "shape": "s", "microseconds": time}
+        for (job, backward), time in zip(
+            dispatch_rank.JOBS, [100, 130, 300, 360, None], strict=True
+        )
+    ]
+    cells = [line.split(" | ")[-1] for line in dispatch_rank.table(rows).splitlines()[2:]]
+    assert cells == ["100 |", "130 (1.30) |", "300 |", "360 (1.20) |", "failed |"]
