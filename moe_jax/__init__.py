@@ -27,7 +27,7 @@ from moe_jax.tiling import Tiling
 from moe_jax.tuning.record import Tuning
 
 if TYPE_CHECKING:
-    from moe_jax.nn import MoE
+    from moe_jax.nn import MoE, save_adapter, save_pretrained
 
 __all__ = [
     "Activation",
@@ -54,6 +54,8 @@ __all__ = [
     "quantized_array",
     "register_backend",
     "route",
+    "save_adapter",
+    "save_pretrained",
     "sequence_balance_loss",
     "unpermute",
     "update_selection_bias",
@@ -62,8 +64,8 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    if name == "MoE":  # Flax is slow to import, and the functions do not need it.
-        from moe_jax.nn import MoE
+    if name in ("MoE", "save_adapter", "save_pretrained"):
+        from moe_jax import nn  # Flax is slow to import, and the other names do not need it.
 
-        return MoE
+        return getattr(nn, name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

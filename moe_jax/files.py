@@ -1,9 +1,11 @@
 """The files that users name: finding them, reading JSON within limits, and writing them whole."""
 
 import contextlib
+import errno
 import json
 import os
 import secrets
+import shutil
 import signal
 import stat
 import sys
@@ -33,8 +35,9 @@ def read_json_object(name: Name, max_bytes: int, *, unique_keys: bool = False) -
     Of a key's two values the last holds, unless `unique_keys` makes them an error.
     """
     with user_path(name).open("rb") as file:
-        content = file.read(max_bytes + 1)
-    if len(content) > max_bytes:
+        size = os.fstat(file.fileno()).st_size  # That of a pipe is 0.
+        content = b"" if size > max_bytes else file.read(size or max_bytes + 1)
+    if max(size, len(content)) > max_bytes:
         raise ValueError(f"{name} is larger than the limit of {max_bytes / 2**20:g} MiB.")
     too_deep = ValueError(f"{name} is nested deeper than the limit of {MAX_DEPTH} levels.")
     try:
@@ -98,6 +101,35 @@ def write_whole(name: Name, content: bytes) -> None:
         draft.replace(target)
 
 
+def check_new_folder(name: Name, *, outside: Path) -> None:
+    """Raises if something has this name already, or if it would lie within `outside`."""
+    path = user_path(name)
+    if os.path.lexists(path):
+        raise FileExistsError(f"{name} exists, and is never overwritten. Give a new name.")
+    if path.resolve().is_relative_to(outside.resolve()):
+        raise ValueError(f"{name} lies within {outside}, which must not change. Give another.")
+
+
+@contextlib.contextmanager
+def new_folder(name: Name) -> Iterator[Path]:
+    """A draft to fill. It takes this name if the block ends well, and is removed if not."""
+    target = user_path(name)
+    draft = target.parent / f"moe-jax-unfinished-{secrets.token_hex(4)}"
+    with _named(name), _kill_unwinds():
+        try:
+            draft.mkdir(parents=True)
+            yield draft
+            for path in filter(Path.is_file, draft.rglob("*")):
+                with path.open("r+b") as file:
+                    os.fsync(file.fileno())  # Some file systems report a full disk no sooner.
+            if os.path.lexists(target):  # A rename would replace an empty folder.
+                raise FileExistsError(errno.EEXIST, "it has been made in the meantime")
+            draft.rename(target)
+        finally:
+            with _signals_held():
+                shutil.rmtree(draft, ignore_errors=True)
+
+
 def _descriptor(path: Path) -> int | None:
     """That of the standard output or error, if the path leads to where they go."""
     for descriptor in (_STDOUT, _STDERR):
@@ -137,7 +169,35 @@ def _named(name: Name) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise type(error)(f"Cannot write {name}: {error.strerror}.") from error
+        named = type(error)(f"Cannot write {name}: {error.strerror or error}.")
+        named.errno = error.errno
+        raise named from error
+
+
+class _Killed(BaseException):
+    pass
+
+
+@contextlib.contextmanager
+def _kill_unwinds() -> Iterator[None]:
+    """Where `kill` would end the process at once, it does so when the block has cleaned up."""
+    is_main = threading.current_thread() is threading.main_thread()
+    if not is_main or signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
+        yield
+        return
+
+    def unwind(*_: object) -> None:
+        raise _Killed
+
+    try:
+        signal.signal(signal.SIGTERM, unwind)
+        yield
+    except _Killed:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        signal.raise_signal(signal.SIGTERM)
+        raise SystemExit(128 + signal.SIGTERM) from None  # A container's first process lives on.
+    finally:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 
 @contextlib.contextmanager

@@ -1,9 +1,6 @@
 """compressed-tensors' `config_groups`, and which of them a matrix belongs to."""
 
 import dataclasses
-import json
-import subprocess
-import sys
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -11,6 +8,7 @@ from moe_jax.checkpoints import claims
 from moe_jax.checkpoints.claims import BLOCK, FP8_SCHEMES, FP8_SPANS, choice, refuse
 from moe_jax.checkpoints.config import Config
 from moe_jax.checkpoints.matrix import Encoding, Layout, Span, StoredMatrix, ZeroPoints
+from moe_jax.checkpoints.patterns import first_matches
 
 _FORMATS = ("float", "int", "naive", "pack", "mxfp4-pack", "nvfp4-pack", "mxfp8")
 _MAX_RULES = 64  # That differ. Published files have one or two.
@@ -147,8 +145,12 @@ def _best_targets(settings: Config, modules: list[str], targets: Mapping[str, _R
     """As compressed-tensors ranks them: a name, then the patterns in sorted order, then a class."""
     patterns = sorted(target for target in targets if target.startswith("re:"))
     unnamed = [module for module in modules if module not in targets]
-    matched = dict(zip(unnamed, _first_matches(settings, patterns, unnamed), strict=True))
-    best = [matched.get(module, module) or "Linear" for module in modules]
+    bare = [pattern.removeprefix("re:") for pattern in patterns]
+    found = first_matches(bare, unnamed, f"among the targets in {settings.path}")
+    matched = {
+        n: "Linear" if i is None else patterns[i] for n, i in zip(unnamed, found, strict=True)
+    }
+    best = [matched.get(module, module) for module in modules]
     for module, target in zip(modules, best, strict=True):
         if target not in targets:
             raise ValueError(
@@ -156,37 +158,3 @@ def _best_targets(settings: Config, modules: list[str], targets: Mapping[str, _R
                 "them has it among its targets."
             )
     return best
-
-
-_MATCH_SECONDS = 2
-_MATCH = """
-import contextlib, json, re, sys
-with contextlib.suppress(ImportError, OSError, ValueError):  # Not every system can cap memory.
-    import resource
-    resource.setrlimit(resource.RLIMIT_AS, (2**28, 2**28))
-targets, names = json.load(sys.stdin)
-patterns = {target: re.compile(target.removeprefix("re:")) for target in targets}
-print(json.dumps([next((t for t in targets if patterns[t].match(n)), None) for n in names]))
-"""
-
-
-def _first_matches(settings: Config, patterns: list[str], names: list[str]) -> list[str | None]:
-    """A pattern may take for ever, and `re` cannot be interrupted, so a child process matches."""
-    if not (patterns and names):
-        return [None] * len(names)
-    try:
-        child = subprocess.run(
-            [sys.executable, "-I", "-S", "-c", _MATCH],
-            input=json.dumps([patterns, names]),
-            capture_output=True,
-            encoding="utf-8",
-            timeout=_MATCH_SECONDS,
-            check=True,
-        )
-    except subprocess.TimeoutExpired:
-        cause = f"they take over {_MATCH_SECONDS} seconds"
-    except subprocess.CalledProcessError as error:
-        cause = error.stderr.strip().rpartition("\n")[2][:200]
-    else:
-        return json.loads(child.stdout)
-    raise ValueError(f"The patterns among the targets in {settings.path} cannot be used: {cause}.")

@@ -26,8 +26,9 @@ _LARGEST_FLOAT = float(np.finfo(np.float32).max)
 
 # A multimodal model keeps its text part's settings in an object of their own. Of the keys around
 # it, only these speak of that part too.
-_TEXT_SECTIONS = ("thinker_config", "text_config")
-_INHERITED = ("model_type", "quantization_config", "compression_config")
+TEXT_SECTIONS = ("thinker_config", "text_config")
+QUANTIZATION_KEYS = ("compression_config", "quantization_config")  # Of both, the last holds.
+_INHERITED = ("model_type", *QUANTIZATION_KEYS)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -98,7 +99,7 @@ class Config:
 def read_config(path: Path) -> Config:
     """The settings of the model's text part."""
     config = _read(path)
-    for key in _TEXT_SECTIONS:
+    for key in TEXT_SECTIONS:
         if key in config:
             around = {key: config.values[key] for key in _INHERITED if key in config}
             config = config.section(key).with_nulls_as(around).with_defaults(around)

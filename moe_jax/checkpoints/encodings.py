@@ -18,7 +18,7 @@ from moe_jax.checkpoints.claims import (
     span_of,
 )
 from moe_jax.checkpoints.compressed import compressed_tensors
-from moe_jax.checkpoints.config import Config, read_optional_config
+from moe_jax.checkpoints.config import QUANTIZATION_KEYS, Config, read_optional_config
 from moe_jax.checkpoints.files import CONFIG, Files
 from moe_jax.checkpoints.matrix import (
     INPUT_SCALE_FIELDS,
@@ -47,13 +47,17 @@ class Quantization:
 
     def __init__(self, config: Config, files: Files) -> None:
         self._files, self._in_config = files, None
-        for key in ("compression_config", "quantization_config"):
+        for key in QUANTIZATION_KEYS:
             if key in config and config.get(key, dict):
                 self._in_config = _with_method(config.section(key))
 
     @property
     def is_in_config(self) -> bool:
         return self._in_config is not None
+
+    @property
+    def method(self) -> str | None:
+        return None if self._settings is None else self._settings.get("quant_method", str)
 
     def encodings(self, matrices: Matrices) -> list[Encoding]:
         """Of matrices that are not in floats, from their headers."""

@@ -6,7 +6,7 @@ from typing import Any
 from moe_jax.activation import Activation
 from moe_jax.checkpoints import schedules
 from moe_jax.checkpoints.config import Config
-from moe_jax.checkpoints.family import Family
+from moe_jax.checkpoints.family import Family, Modules
 from moe_jax.checkpoints.limits import MAX_EXPERTS
 from moe_jax.checkpoints.schedules import after_dense, all_but
 from moe_jax.checkpoints.settings import (
@@ -37,6 +37,9 @@ _CLAMPED_FIRST = clamped_silu(positive("swiglu_limit", 10.0), "before")
 _STACKS = ("w13", "w2")
 _LIMITS = ("swiglu_limits", "expert_swiglu_limit_list")
 _SHARED_LIMITS = ("swiglu_limits_shared", "share_expert_swiglu_limit_list")
+_NUMBERED = Modules(one_by_one="w1 w3 w2")
+_ONLY_STACKS = Modules(one_by_one=None)
+_ONE_SHARED = Modules(shared="mlp.shared_expert")
 
 
 def _cohere_share(config: Config) -> float:
@@ -68,8 +71,12 @@ _PLAIN = Family().but(
 )
 _OLMO = _PLAIN.but(renormalize=renormalize(False))
 _FINE = _PLAIN.but(intermediate_size=MOE_SIZE)
-_QWEN = _FINE.but(shared_size=_SHARED_SIZE, use_shared_gate=True, drafts=True)
-_GRANITE = _PLAIN.but(shared_size=optional_size("shared_intermediate_size"))
+_QWEN = _FINE.but(shared_size=_SHARED_SIZE, use_shared_gate=True, drafts=True, modules=_ONE_SHARED)
+_MIXTRAL = _PLAIN.but(modules=_NUMBERED)
+_GRANITE = _PLAIN.but(
+    shared_size=optional_size("shared_intermediate_size"),
+    modules=Modules("block_sparse_moe.experts", "shared_mlp", "input_linear output_linear", None),
+)
 _BIASED = _FINE.but(score="sigmoid", use_selection_bias=True)
 _DEEPSEEK_V2 = _FINE.but(
     **{name: if_grouped(reader) for name, reader in groups().items()},
@@ -96,16 +103,21 @@ _DEEPSEEK_V4 = _BIASED.but(
     use_shared_bias=_MLP_BIAS,
     layers=schedules.deepseek_v4,
     unused=("gate.bias_vl",),  # It chooses for image tokens.
+    modules=_NUMBERED,
 )
 _GLM5 = _GROUPED.but(scale=scale(2.5), layers=after_dense(3))
 _HY_V4 = _GROUPED.but(
-    scale=scale(2.827), activation=_CLAMPED_FIRST, shared_activation=named_activation()
+    scale=scale(2.827),
+    activation=_CLAMPED_FIRST,
+    shared_activation=named_activation(),
+    modules=_ONLY_STACKS,
 )
 _MINIMAX_M3 = _BIASED.but(
     intermediate_size=_SIZE,
     scale=scale(2.0),
     activation=gpt_oss_activation,
     shared_size=optional_size("shared_intermediate_size", default=3072),
+    modules=Modules(shared_projections="gate_up_proj down_proj", one_by_one="w1 w3 w2"),
 )
 _MISTRAL = _GROUPED.but(score="softmax", use_selection_bias=False, group_score="top2")
 _CLAMPED_BY_LAYER: dict[str, Any] = {
@@ -119,9 +131,14 @@ _STEP = _BIASED.but(
     shared_size=optional_size("share_expert_dim", "share_expert_dims", default=1280),
     use_shared_bias=_MLP_BIAS,
     layers=schedules.step,
+    modules=_ONLY_STACKS,
 )
 _GPT_OSS = _PLAIN.but(
-    activation=gpt_oss_activation, use_bias=True, use_router_bias=True, transposed=_STACKS
+    activation=gpt_oss_activation,
+    use_bias=True,
+    use_router_bias=True,
+    transposed=_STACKS,
+    modules=_ONLY_STACKS,
 )
 _GEMMA = _FINE.but(
     activation=named_activation("hidden_activation", "gelu_pytorch_tanh"),
@@ -129,6 +146,7 @@ _GEMMA = _FINE.but(
     use_expert_scale=True,
     norm_eps=positive("rms_norm_eps", 1e-6),
     dense_mlp=True,
+    modules=Modules("experts", one_by_one=None),
 )
 _INKLING = _BIASED.but(
     score=score("scoring_func", "sigmoid", "sqrtsoftplus"),
@@ -136,6 +154,7 @@ _INKLING = _BIASED.but(
     activation=softcapped_silu("mlp_gate_softcap", "mlp_up_softcap"),
     spellings={"w13": "experts.w13_weight", "w2": "experts.w2_weight"},
     interleaved="w13_weight",
+    modules=_ONLY_STACKS,
 )
 
 FAMILIES: Mapping[str, Family] = {
@@ -151,6 +170,7 @@ FAMILIES: Mapping[str, Family] = {
         use_shared_bias=_MLP_BIAS,
         spellings={"w13": "experts.fc1.weight", "w2": "experts.fc2.weight"},
         transposed=_STACKS,
+        modules=_ONLY_STACKS,
     ),
     "axk2": _GROUPED.but(**groups(null=1), scale=scale(2.5)),
     "bailing_hybrid": _DEEPSEEK_V3.but(**_CLAMPED_BY_LAYER, layers=after_dense(2)),
@@ -176,6 +196,7 @@ FAMILIES: Mapping[str, Family] = {
         ),
         spellings={"w13": "experts.mlp.w1 experts.mlp.v1", "w2": "experts.mlp.w2"},
         transposed=("w2",),
+        modules=Modules(experts=None, one_by_one=None),
     ),
     "deepseek_ocr2": _DEEPSEEK_V2,
     "deepseek_ref": _DEEPSEEK_V4,
@@ -210,6 +231,7 @@ FAMILIES: Mapping[str, Family] = {
         renormalize=renormalize(True),
         shared_size=_SHARED_SIZE,
         layers=all_but(0, 1),
+        modules=_ONE_SHARED,
     ),
     "gemma4": _GEMMA.but(layers=schedules.gemma),
     "glm4_moe": _GROUPED,
@@ -218,14 +240,18 @@ FAMILIES: Mapping[str, Family] = {
     "glm5_next": _GLM5.but(activation=_CLAMPED_FIRST),
     "glm_moe_dsa": _GLM5,
     "gpt_oss": _GPT_OSS.but(interleaved="gate_up_proj"),
-    "granitemoe": _PLAIN,
+    "granitemoe": _PLAIN.but(modules=_GRANITE.modules),
     "granitemoe_swa": _GRANITE,
     "granitemoehybrid": _GRANITE.but(
         shared_size=optional_size("shared_intermediate_size", default=1024),
         layers=schedules.granite_hybrid,
     ),
     "granitemoeshared": _GRANITE,
-    "hunyuan_v1_moe": _PLAIN.but(shared_size=_SIZE, by_layer=("num_experts", "moe_topk")),
+    "hunyuan_v1_moe": _PLAIN.but(
+        shared_size=_SIZE,
+        by_layer=("num_experts", "moe_topk"),
+        modules=Modules(shared="mlp.shared_mlp"),
+    ),
     "hy_v3": _BIASED.but(
         scale=scale(2.826, "router_scaling_factor"),
         shared_size=shared_experts(1),
@@ -236,7 +262,9 @@ FAMILIES: Mapping[str, Family] = {
     "hy_v4_vl": _HY_V4,
     "inkling2": _INKLING,
     "inkling2_loop": _INKLING,
-    "jamba": _PLAIN.but(renormalize=False, layers=schedules.jamba),
+    "jamba": _PLAIN.but(
+        renormalize=False, layers=schedules.jamba, modules=Modules("feed_forward.experts")
+    ),
     "kimi_k2": _DEEPSEEK_V3,
     "kimi_linear": _GROUPED.but(
         scale=scale(2.446),
@@ -244,6 +272,7 @@ FAMILIES: Mapping[str, Family] = {
         latent_size=optional_size("routed_expert_hidden_size"),
         use_latent_norm=setting("latent_moe_use_norm", default=False),
         norm_eps=positive("rms_norm_eps", 1e-5),
+        modules=_NUMBERED,
     ),
     "laguna": _BIASED.but(
         scale=scale(1.0, "moe_routed_scaling_factor"),
@@ -251,14 +280,20 @@ FAMILIES: Mapping[str, Family] = {
         weight_on_input=choice("moe_apply_router_weight_on_input", False, {False: False}),
         shared_size=_SHARED_SIZE,
         layers=after_dense(1),
+        modules=Modules(in_adapters={"mlp.shared_experts": "mlp.shared_expert"}),
     ),
-    "lara_mini": _FINE.but(renormalize=renormalize(True), shared_size=_SHARED_SIZE),
+    "lara_mini": _FINE.but(
+        renormalize=renormalize(True),
+        shared_size=_SHARED_SIZE,
+        modules=Modules(shared="mlp.shared_expert", one_by_one=None),
+    ),
     "lfm2_moe": _BIASED.but(
         use_selection_bias=setting("use_expert_bias", default=True),
         renormalize=renormalize(True),
         scale=scale(1.0),
         activation=Activation(),
         layers=after_dense(2, "num_dense_layers"),
+        modules=Modules("feed_forward.experts", one_by_one="w1 w3 w2"),
     ),
     "llama4": _PLAIN.but(
         score="sigmoid",
@@ -267,6 +302,7 @@ FAMILIES: Mapping[str, Family] = {
         shared_size=_SIZE,
         layers=schedules.llama4,
         transposed=_STACKS,
+        modules=Modules("feed_forward.experts", "feed_forward.shared_expert", is_mistaken=True),
     ),
     "longcat_flash": _PLAIN.but(
         intermediate_size=size("expert_ffn_hidden_size", "moe_intermediate_size"),
@@ -281,23 +317,30 @@ FAMILIES: Mapping[str, Family] = {
         scale=setting("routed_scaling_factor", default=1.0, null=1.0), shared_size=0
     ),
     "minicpm5_moe": _GROUPED.but(scale=scale(3.66)),
-    "minimax": _PLAIN,
-    "minimax_m2": _BIASED.but(intermediate_size=_SIZE),
+    "minimax": _MIXTRAL,
+    "minimax_m2": _BIASED.but(intermediate_size=_SIZE, modules=_NUMBERED),
     "minimax_m3": _MINIMAX_M3,
     "minimax_m3_vl": _MINIMAX_M3,
-    "mistral4": _MISTRAL.but(layers=after_dense(0)),
-    "mistral_large4": _MISTRAL.but(renormalize=True),
-    "mixtral": _PLAIN,
+    "mistral4": _MISTRAL.but(layers=after_dense(0), modules=_ONLY_STACKS),
+    "mistral_large4": _MISTRAL.but(
+        renormalize=True,
+        modules=Modules(
+            one_by_one="w1 w3 w2",
+            in_adapters={"mlp.experts": "experts", "mlp.shared_experts": "shared_experts"},
+        ),
+    ),
+    "mixtral": _MIXTRAL,
     "nemotron_h": _GROUPED.but(
         activation=named_activation("mlp_hidden_act", "relu2", gated=False),
         latent_size=optional_size("moe_latent_size"),
         shared_size=size("moe_shared_expert_intermediate_size", least=0),
         use_shared_bias=_MLP_BIAS,
         layers=schedules.nemotron,
+        modules=Modules("mixer.experts", "mixer.shared_experts", "up_proj down_proj"),
     ),
     "olmoe": _OLMO,
     "openai_privacy_filter": _GPT_OSS,
-    "phimoe": _PLAIN.but(
+    "phimoe": _MIXTRAL.but(
         top_k=choice("num_experts_per_tok", 2, {2: 2}),
         sparsemixer=positive("router_jitter_noise", 0.01, or_zero=True),
         renormalize=False,
@@ -307,7 +350,7 @@ FAMILIES: Mapping[str, Family] = {
     "qwen3_moe": _FINE.but(renormalize=renormalize(False), layers=all_but()),
     "qwen3_next": _QWEN.but(renormalize=renormalize(True), layers=all_but()),
     "qwen3_omni_moe": _FINE.but(renormalize=renormalize(True), layers=all_but()),
-    "qwen3_vl_moe": _FINE.but(layers=all_but(), transposed=_STACKS),
+    "qwen3_vl_moe": _FINE.but(layers=all_but(), transposed=_STACKS, modules=_ONLY_STACKS),
     "qwen4_exp": _QWEN.but(renormalize=renormalize(True)),
     "qwen4_moe": _QWEN.but(renormalize=renormalize(True)),
     "solar_open": _GROUPED.but(layers=after_dense(0)),

@@ -3,6 +3,8 @@
 import contextlib
 import dataclasses
 import os
+import re
+import warnings
 from collections.abc import Iterator
 from pathlib import Path, PureWindowsPath
 from typing import Protocol
@@ -17,13 +19,16 @@ CONFIG = "config.json"
 
 
 class Files(Protocol):
-    """Both methods raise FileNotFoundError only if the file is known not to exist."""
+    """The methods raise FileNotFoundError only if the file is known not to exist."""
 
     def path(self, name: str) -> Path:
         """Where the file lies, fetched if need be."""
 
     def header(self, name: str) -> Header:
         """A safetensors file's header. The rest of the file is not fetched."""
+
+    def names(self) -> list[str]:
+        """Of all files, but for those in hidden folders such as .git."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,6 +42,13 @@ class Folder:
 
     def header(self, name: str) -> Header:
         return read_header(self.path(name))
+
+    def names(self) -> list[str]:
+        found = []
+        for folder, inner, files in os.walk(self.root):
+            inner[:] = [name for name in inner if not name.startswith(".")]
+            found += [Path(folder, name) for name in files]
+        return sorted(path.relative_to(self.root).as_posix() for path in found if path.is_file())
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,6 +76,17 @@ class HubModel:
         if not is_well_formed(header):
             raise bad
         return header
+
+    def names(self) -> list[str]:
+        try:
+            with self._fetching("The list of files"):
+                listed = huggingface_hub.list_repo_files(self.repo_id, revision=self.revision)
+        except ConnectionError as error:
+            warnings.warn(f"Only the files in the cache are used. {error}", stacklevel=2)
+            return Folder(self.path(CONFIG).parent).names()
+        if outside := [name for name in listed if not stays_inside(name)]:
+            raise ValueError(f"{self.repo_id} lists {outside[0][:200]!r}, outside its folder.")
+        return [name for name in listed if not re.search(r"(^|/)\.[^/]*/", name)]
 
     def _cached(self, name: str) -> object:
         """The file's path, a mark that the Hub has no such file, or None if it is not known."""
@@ -99,8 +122,10 @@ def _unreachable(what: str, cause: BaseException) -> ConnectionError:
     )
 
 
-def open_files(folder_or_hub_id: str | os.PathLike[str], revision: str | None = None) -> Files:
-    """A folder if one of that name exists, and otherwise the Hub's model of that name."""
+def open_files(
+    folder_or_hub_id: str | os.PathLike[str], revision: str | None = None, marker: str = CONFIG
+) -> Files:
+    """A folder if one of that name exists, and otherwise the Hub's model, which has `marker`."""
     name = os.fspath(folder_or_hub_id)
     path = user_path(name)
     if path.is_dir():
@@ -108,11 +133,11 @@ def open_files(folder_or_hub_id: str | os.PathLike[str], revision: str | None = 
             raise ValueError(f"revision={revision!r} is for a Hub id, but {name} is a folder.")
         return Folder(path)
     if path.exists():
-        raise NotADirectoryError(f"{name} is a file; give the folder that holds {CONFIG}.")
+        raise NotADirectoryError(f"{name} is a file; give the folder that holds {marker}.")
     if not isinstance(folder_or_hub_id, str):
         raise FileNotFoundError(f"There is no folder {name}.")
     try:
-        config = HubModel(name, revision).path(CONFIG)
+        config = HubModel(name, revision).path(marker)
     except hub_errors.HFValidationError:
         raise FileNotFoundError(
             f"There is no folder {name}, nor is that a Hub id of the form 'owner/model'."

@@ -41,6 +41,16 @@ class Entry:
         return self.name in ROUTED
 
     @property
+    def is_stacked(self) -> bool:
+        """Whether each of its tensors holds all experts."""
+        return self.is_routed and not is_per_expert(self.patterns[0])
+
+    @property
+    def is_joined(self) -> bool:
+        """Whether gate and up are one matrix on disk."""
+        return self.halved and len(self.patterns) == 1
+
+    @property
     def names(self) -> list[str]:
         return expand(self.patterns, self.shape[0])
 
@@ -58,7 +68,7 @@ def check_floats(tensors: Tensors, entry: Entry) -> np.dtype:
     """From the headers alone, raise what `read_floats` would, or give its result's dtype."""
     for name in entry.names:
         tensors.check(name, _stored_shape(tensors, entry, name), FLOATS)
-    return _common(map(tensors.numpy_dtype, entry.names))
+    return common_dtype(map(tensors.numpy_dtype, entry.names))
 
 
 def read_floats(tensors: Tensors, entry: Entry, experts: range | None) -> np.ndarray:
@@ -103,11 +113,11 @@ def _read(tensors: Tensors, entry: Entry, pattern: str, experts: range | None) -
 
 
 def _stack(arrays: list[np.ndarray], axis: int) -> np.ndarray:
-    dtype = _common(array.dtype for array in arrays)
+    dtype = common_dtype(array.dtype for array in arrays)
     return np.stack([array.astype(dtype, copy=False) for array in arrays], axis)
 
 
-def _common(dtypes: Iterable[np.dtype]) -> np.dtype:
+def common_dtype(dtypes: Iterable[np.dtype]) -> np.dtype:
     """NumPy knows of no dtype that holds both bfloat16 and float16."""
     first, *others = set(dtypes)
     return functools.reduce(np.promote_types, [first, *others], np.dtype("f4")) if others else first

@@ -1,4 +1,4 @@
-"""A safetensors file on disk. Its library checks it, but cannot hand fp8 to NumPy."""
+"""A safetensors file on disk. Its library checks it, but cannot hand fp8 to NumPy, or stream."""
 
 import json
 from pathlib import Path
@@ -13,6 +13,7 @@ from moe_jax.checkpoints.limits import MAX_HEADER_BYTES
 Header = dict[str, dict[str, Any]]
 
 _LENGTH_BYTES = 8
+_METADATA = "__metadata__"
 
 
 def read_header(path: Path) -> Header:
@@ -26,8 +27,26 @@ def read_header(path: Path) -> Header:
             f"{path} ({path.stat().st_size} bytes) is cut off or is not a safetensors file "
             f"({str(error)[:300]}). Download it again."
         ) from error
-    header = json.loads(np.fromfile(path, np.uint8, length, offset=_LENGTH_BYTES).tobytes())
+    header = _parse(path)
     return {name: header[name] for name in names}
+
+
+def read_metadata(path: Path) -> dict[str, str] | None:
+    """Of a file that has passed `read_header`."""
+    return _parse(path).get(_METADATA)
+
+
+def header_bytes(header: Header, metadata: dict[str, str] | None) -> bytes:
+    """All that comes before the data, which then starts on a multiple of 8 bytes."""
+    content = header if metadata is None else {_METADATA: metadata, **header}
+    text = json.dumps(content, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    return len(text).to_bytes(_LENGTH_BYTES, "little") + text
+
+
+def data_start(path: Path) -> int:
+    """From where "data_offsets" count."""
+    return _LENGTH_BYTES + _header_length(path)
 
 
 def is_well_formed(header: Header) -> bool:
@@ -43,7 +62,12 @@ def is_well_formed(header: Header) -> bool:
 def map_data(path: Path) -> np.ndarray:
     """The bytes that "data_offsets" count."""
     octets = np.asarray(np.memmap(path, np.uint8, mode="r"))
-    return octets[_LENGTH_BYTES + _header_length(path) :]
+    return octets[data_start(path) :]
+
+
+def _parse(path: Path) -> dict[str, Any]:
+    text = np.fromfile(path, np.uint8, _header_length(path), offset=_LENGTH_BYTES)
+    return json.loads(text.tobytes())
 
 
 def _header_length(path: Path) -> int:

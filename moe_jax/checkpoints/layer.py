@@ -1,5 +1,6 @@
 """One layer's tensors, checked and rearranged into the layout of `MoE`'s state."""
 
+import functools
 import os
 from collections.abc import Callable
 from typing import Any
@@ -11,7 +12,7 @@ from moe_jax.checkpoints.files import open_files
 from moe_jax.checkpoints.floats import ROUTED, Entry, held_dtype, read_floats
 from moe_jax.checkpoints.quantized import read_dequantized, read_quantized
 from moe_jax.checkpoints.spec import LayerSpec
-from moe_jax.checkpoints.stored import Checkpoint
+from moe_jax.checkpoints.stored import Checkpoint, StoredLayer
 from moe_jax.checkpoints.tensors import INTEGERS, Tensors
 from moe_jax.experts import Experts
 from moe_jax.quant.array import QuantizedArray
@@ -30,20 +31,8 @@ def read_layer(
     """A layer's settings, and its state by `MoE`'s names, in the dtypes of `held_dtype`."""
     checkpoint = Checkpoint(open_files(folder_or_hub_id, revision))
     stored = checkpoint.layer(layer)
-    tensors, entries, count = checkpoint.tensors, stored.entries, stored.spec.num_experts
-
-    def read(name: str, experts: range | None = None) -> Any:
-        entry, encoding = entries[name], stored.encodings.get(name)
-        if name == "hash_table":
-            return _read_hash_table(tensors, entry, count)
-        if encoding is None:
-            array = read_floats(tensors, entry, experts)
-        elif encoding.scheme is None:
-            array = read_dequantized(entry, encoding, experts)
-        else:
-            return read_quantized(entry, encoding, experts)
-        return _cast(array, held_dtype(name, array.dtype, dtype), entry.patterns[0])
-
+    entries, count = stored.entries, stored.spec.num_experts
+    read = functools.partial(read_entry, checkpoint.tensors, stored, dtype=dtype)
     elsewhere = set(range(count))
 
     def read_routed(experts: range) -> Experts:
@@ -54,6 +43,26 @@ def read_layer(
     arrays = {name: getattr(routed, name) if name in ROUTED else read(name) for name in entries}
     checkpoint.check_nothing_is_left(stored, elsewhere)
     return stored.spec, arrays
+
+
+def read_entry(
+    tensors: Tensors,
+    stored: StoredLayer,
+    name: str,
+    experts: range | None = None,
+    dtype: DTypeLike | None = None,
+) -> Any:
+    """An entry of the state in host memory; of a routed one, only the part for `experts`."""
+    entry, encoding = stored.entries[name], stored.encodings.get(name)
+    if name == "hash_table":
+        return _read_hash_table(tensors, entry, stored.spec.num_experts)
+    if encoding is None:
+        array = read_floats(tensors, entry, experts)
+    elif encoding.scheme is None:
+        array = read_dequantized(entry, encoding, experts)
+    else:
+        return read_quantized(entry, encoding, experts)
+    return cast(array, held_dtype(name, array.dtype, dtype), entry.patterns[0])
 
 
 def _read_hash_table(tensors: Tensors, entry: Entry, num_experts: int) -> np.ndarray:
@@ -67,9 +76,9 @@ def _read_hash_table(tensors: Tensors, entry: Entry, num_experts: int) -> np.nda
     return table.astype(np.int32)
 
 
-def _cast(array: np.ndarray, dtype: DTypeLike, name: str) -> np.ndarray:
+def cast(array: np.ndarray, dtype: DTypeLike, name: str) -> np.ndarray:
     with np.errstate(over="ignore"):
-        cast = array.astype(dtype, copy=False)
-    if cast.dtype == np.float16 and np.isinf(cast).any():
+        result = array.astype(dtype, copy=False)
+    if result.dtype == np.float16 and np.isinf(result).any():
         raise ValueError(f"{name} has values too large for float16; use bfloat16 or float32.")
-    return cast
+    return result

@@ -106,6 +106,11 @@ class Block:
     def has_experts(self) -> bool:
         return any("expert" in name for name in self.names)
 
+    @functools.cached_property
+    def stem(self) -> str:
+        """What begins the names in its layer, such as "model.layers.3."."""
+        return next(filter(None, map(_LAYER.match, self.names)))[0]
+
     def named(self, spellings: Iterable[str]) -> set[str]:
         return {prefix + spelling for prefix in self.prefixes for spelling in spellings}
 
@@ -159,6 +164,11 @@ def spellings(entry: str, family: Family, spec: LayerSpec) -> tuple[str, ...]:
         for projection in (up if entry.endswith("13") else _DOWN)
     )
     return (family.spellings[entry], *usual) if entry in family.spellings else tuple(usual)
+
+
+def stack_names(spec: LayerSpec) -> dict[str, str]:
+    """What transformers calls the routed experts' matrices in memory, by entry."""
+    return {"w13": "gate_up_proj" if spec.activation.gated else "up_proj", "w2": "down_proj"}
 
 
 def is_per_expert(pattern: str) -> bool:

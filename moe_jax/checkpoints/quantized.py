@@ -18,7 +18,7 @@ from moe_jax.checkpoints.decoders import Decoded, Field, decode, fields_of, read
 from moe_jax.checkpoints.encodings import Quantization
 from moe_jax.checkpoints.floats import Entry
 from moe_jax.checkpoints.matrix import SCALE_FIELDS, Encoding, StoredMatrix
-from moe_jax.checkpoints.names import CODE_FIELDS, is_per_expert
+from moe_jax.checkpoints.names import CODE_FIELDS
 from moe_jax.checkpoints.tensors import FLOATS, Tensors
 from moe_jax.quant.array import QuantizedArray, from_codes, with_input_scale
 from moe_jax.quant.blocks import grid_shape
@@ -86,7 +86,7 @@ def find_encoding(
     `taken` are the tensors that have another place in the layer, such as its biases.
     """
     *_, rows, columns = entry.pattern_shape
-    count = entry.shape[0] if entry.is_routed and not is_per_expert(entry.patterns[0]) else None
+    count = entry.shape[0] if entry.is_stacked else None
     matrices = [
         StoredMatrix(tensors, name, (rows, columns), count, entry.transposed)
         for name in entry.names
@@ -109,7 +109,7 @@ def find_encoding(
             f"{entry.patterns[0]} is {held.scheme}. A router or gate that rounds its input is not "
             "supported."
         )
-    if entry.name in PROJECTIONS or (held and _is_joined(entry) and not _can_halve(held, entry)):
+    if entry.name in PROJECTIONS or (held and entry.is_joined and not _can_halve(held, entry)):
         held = None
     dtypes = {tensors.dtype(sources[matrix.name].fields["scales"].name) for matrix in quantized}
     return EntryEncoding(entry.shape, sources, held, _scale_dtype(held, dtypes))
@@ -232,11 +232,6 @@ def _lay_out(decoded: Decoded, encoding: Encoding) -> QuantizedArray:
     return dataclasses.replace(array, input_scale=input_scale)
 
 
-def _is_joined(entry: Entry) -> bool:
-    """Whether gate and up are one matrix on disk."""
-    return entry.halved and len(entry.patterns) == 1
-
-
 def _can_halve(encoding: Encoding, entry: Entry) -> bool:
     """Whether no block holds rows of both gate and up, unless it holds them all."""
     height = encoding.block[0]
@@ -245,7 +240,7 @@ def _can_halve(encoding: Encoding, entry: Entry) -> bool:
 
 
 def _halves(rows: np.ndarray, entry: Entry) -> list[np.ndarray]:
-    if not _is_joined(entry):
+    if not entry.is_joined:
         return [rows]
     if len(rows) == 1:  # One scale for both.
         return [rows, rows]

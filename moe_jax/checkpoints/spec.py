@@ -49,6 +49,10 @@ class LayerSpec:
 
     def state_shapes(self) -> dict[str, Shape]:
         """The entries of the layer's state, by `MoE`'s names."""
+        return {entry: shape for entry, shape in self.all_entries().items() if shape}
+
+    def all_entries(self) -> dict[str, Shape | None]:
+        """With None for those that the layer lacks."""
         experts, hidden, inner = self.num_experts, self.hidden_size, self.intermediate_size
         choices, width = experts + self.identity_experts, self.latent_size or hidden
         parts, shared = (2,) if self.activation.gated else (), self.shared_size
@@ -72,7 +76,7 @@ class LayerSpec:
             "shared_b2": (self.use_shared_bias, (hidden,)),
             "shared_gate": (self.use_shared_gate, (1, hidden)),
         }
-        return {entry: shape for entry, (exists, shape) in entries.items() if exists}
+        return {entry: shape if exists else None for entry, (exists, shape) in entries.items()}
 
 
 def layer_spec(config: Config, family: Family, layer: int, *, hashed: bool) -> LayerSpec:

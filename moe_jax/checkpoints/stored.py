@@ -8,7 +8,7 @@ from moe_jax.checkpoints.config import read_config
 from moe_jax.checkpoints.encodings import Quantization
 from moe_jax.checkpoints.families import family_of
 from moe_jax.checkpoints.files import CONFIG, Files
-from moe_jax.checkpoints.floats import Entry
+from moe_jax.checkpoints.floats import Entry, check_floats
 from moe_jax.checkpoints.names import (
     EXPERT_NUMBER,
     Block,
@@ -22,7 +22,7 @@ from moe_jax.checkpoints.names import (
 from moe_jax.checkpoints.quantized import PROJECTIONS, EntryEncoding, find_encoding
 from moe_jax.checkpoints.schedules import layer_kinds
 from moe_jax.checkpoints.spec import LayerSpec, layer_spec
-from moe_jax.checkpoints.tensors import Tensors
+from moe_jax.checkpoints.tensors import INTEGERS, Tensors
 
 # The entries that may be quantised.
 _MATRICES = ("w13", "w2", "shared_w13", "shared_w2", *PROJECTIONS)
@@ -44,20 +44,21 @@ class StoredLayer:
     entries: dict[str, Entry]
     encodings: dict[str, EntryEncoding | None]
     needed: list[str]
+    block: Block
 
 
 class Checkpoint:
     """A model's files. Its tensors are not looked at until the config has passed."""
 
     def __init__(self, files: Files, *, headers_only: bool = False) -> None:
-        self._files, self._headers_only = files, headers_only
+        self.files, self._headers_only = files, headers_only
         self.config = read_config(files.path(CONFIG))
         self.family = family_of(self.config)
         self.kinds = layer_kinds(self.config, self.family.layers)
 
     @functools.cached_property
     def tensors(self) -> Tensors:
-        return Tensors(self._files, headers_only=self._headers_only)
+        return Tensors(self.files, headers_only=self._headers_only)
 
     @functools.cached_property
     def draft_layers(self) -> list[int]:
@@ -65,7 +66,7 @@ class Checkpoint:
         if not (self.family.drafts or any(map(self.config.values.get, _DRAFT_COUNTS))):
             return []
         beyond = sorted(layer for layer in self._names if layer >= len(self.kinds))
-        return [layer for layer in beyond if self._block(layer).has_experts]
+        return [layer for layer in beyond if self.block(layer).has_experts]
 
     @property
     def moe_layers(self) -> list[int]:
@@ -91,8 +92,8 @@ class Checkpoint:
         return layer_spec(self.config, self.family, layer, hashed=kind == "hash")
 
     def layer(self, layer: int) -> StoredLayer:
-        spec, quantization = self.spec(layer), self._quantization
-        block = self._block(layer)
+        spec, quantization = self.spec(layer), self.quantization
+        block = self.block(layer)
         if not block.names:
             raise ValueError(
                 f"The checkpoint has no MoE tensors for layer {layer}, such as "
@@ -104,7 +105,16 @@ class Checkpoint:
         if spec.hash_vocab_size:  # The table leaves a bias nothing to choose.
             unused |= block.named(spellings("selection_bias", self.family, spec))
         needed = [name for name in block.names if name not in unused]
-        return StoredLayer(spec, entries, encodings, needed)
+        return StoredLayer(spec, entries, encodings, needed, block)
+
+    def check_headers(self, layer: StoredLayer) -> None:
+        """Raise what reading the whole layer would, short of what only its values show."""
+        for name, entry in layer.entries.items():
+            if name == "hash_table":
+                self.tensors.check(entry.patterns[0], entry.shape, INTEGERS)
+            elif not layer.encodings.get(name):
+                check_floats(self.tensors, entry)
+        self.check_nothing_is_left(layer, elsewhere=set())
 
     def check_nothing_is_left(self, layer: StoredLayer, elsewhere: set[int]) -> None:
         """`elsewhere` are the experts that other processes read, and check."""
@@ -122,14 +132,14 @@ class Checkpoint:
             )
 
     @functools.cached_property
-    def _quantization(self) -> Quantization:
-        return Quantization(self.config, self._files)
+    def quantization(self) -> Quantization:
+        return Quantization(self.config, self.files)
 
     @functools.cached_property
     def _names(self) -> dict[int, list[str]]:
         return names_by_layer(self.tensors.names, len(self.kinds))
 
-    def _block(self, layer: int) -> Block:
+    def block(self, layer: int) -> Block:
         return find_block(self._names.get(layer, []), layer, self.family)
 
     def _entries(self, block: Block, spec: LayerSpec) -> dict[str, Entry]:

@@ -7,7 +7,7 @@ import warnings
 from moe_jax.checkpoints.floats import Entry, check_floats, held_dtype
 from moe_jax.checkpoints.spec import LayerSpec
 from moe_jax.checkpoints.stored import Checkpoint, StoredLayer
-from moe_jax.checkpoints.tensors import INTEGERS, Tensors
+from moe_jax.checkpoints.tensors import Tensors
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,8 +45,8 @@ def _find(checkpoint: Checkpoint, layer: int, trouble: str | None) -> Finding:
             found = dataclasses.replace(found, spec=checkpoint.spec(layer))
             if trouble is None:
                 stored = checkpoint.layer(layer)
+                checkpoint.check_headers(stored)
                 held = {name: _held(checkpoint.tensors, stored, name) for name in stored.entries}
-                checkpoint.check_nothing_is_left(stored, elsewhere=set())
                 formats = {name: kind for name, (kind, _) in held.items()}
                 found = Finding(stored.spec, formats, sum(size for _, size in held.values()))
         except (ValueError, FileNotFoundError) as error:
@@ -59,7 +59,6 @@ def _held(tensors: Tensors, layer: StoredLayer, name: str) -> tuple[str, int]:
     """An entry's format and bytes, once its headers have passed."""
     entry: Entry = layer.entries[name]
     if name == "hash_table":
-        tensors.check(entry.patterns[0], entry.shape, INTEGERS)
         return "int32", 4 * math.prod(entry.shape)
     if encoding := layer.encodings.get(name):
         return encoding.description, encoding.nbytes

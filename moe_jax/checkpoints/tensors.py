@@ -2,7 +2,7 @@
 
 import contextlib
 import reprlib
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -15,7 +15,7 @@ from moe_jax.checkpoints.limits import MAX_INDEX_BYTES, MAX_SHARDS
 from moe_jax.files import read_json_object
 
 _SINGLE = "model.safetensors"
-_INDEX = "model.safetensors.index.json"
+INDEX = "model.safetensors.index.json"
 _REQUESTS_AT_ONCE = 8
 FLOATS = ("BF16", "F16", "F32", "F64")
 INTEGERS = ("I8", "I16", "I32", "I64", "U8", "U16", "U32", "U64")
@@ -27,40 +27,59 @@ _NUMPY_DTYPES: dict[str, Any] = {
 }
 
 
+def dtype_name(dtype: np.dtype) -> str:
+    """As safetensors spells it."""
+    return next(name for name, known in _NUMPY_DTYPES.items() if dtype == known)
+
+
 class Tensors:
     """The tensors of a checkpoint, and a record of which have been checked or read.
 
-    With `headers_only`, no shard is fetched from the Hub for the sake of its header.
+    With `headers_only`, no shard is fetched from the Hub for the sake of its header. With
+    `only_file`, they are that file's, and not a model's.
     """
 
-    def __init__(self, files: Files, *, headers_only: bool = False) -> None:
+    def __init__(
+        self, files: Files, *, headers_only: bool = False, only_file: str | None = None
+    ) -> None:
         self._files, self._headers_only = files, headers_only
         self._headers: dict[str, Header] = {}
         self._data: dict[str, np.ndarray] = {}
         self._seen: set[str] = set()
+        single, self.has_index = only_file or _SINGLE, False
         try:
-            self._shard_of = dict.fromkeys(self._header_of(_SINGLE), _SINGLE)
+            self._shard_of = dict.fromkeys(self.header_of(single), single)
         except (FileNotFoundError, ConnectionError) as no_single:
+            if only_file:
+                raise
             # Out of the Hub's reach, the cache may still hold the index and its shards.
             try:
-                self._shard_of = _read_index(files)
+                self._shard_of, self.has_index = _read_index(files), True
             except FileNotFoundError as error:
                 if isinstance(no_single, ConnectionError):
                     raise no_single from no_single.__cause__
                 raise FileNotFoundError(
-                    f"The checkpoint needs {_SINGLE} or {_INDEX}; no other format is read. {error}"
+                    f"The checkpoint needs {_SINGLE} or {INDEX}; no other format is read. {error}"
                 ) from error
 
     @property
     def names(self) -> Collection[str]:
         return self._shard_of.keys()
 
+    @property
+    def shard_of(self) -> Mapping[str, str]:
+        return self._shard_of
+
+    def unmap(self) -> None:
+        """Let go of the pages that have been read, which count as this process's memory."""
+        self._data.clear()
+
     def fetch_headers(self) -> None:
         """Of all shards, several at a time. A bad or missing one raises when it is needed."""
 
         def fetch(shard: str) -> None:
             with contextlib.suppress(ValueError, FileNotFoundError):
-                self._header_of(shard)
+                self.header_of(shard)
 
         with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
             list(pool.map(fetch, set(self._shard_of.values())))
@@ -69,11 +88,11 @@ class Tensors:
         return [name for name in names if name not in self._seen]
 
     def shape(self, name: str) -> tuple[int, ...]:
-        return tuple(self._info(name)["shape"])
+        return tuple(self.info(name)["shape"])
 
     def dtype(self, name: str) -> str:
         """As safetensors spells it."""
-        return self._info(name)["dtype"]
+        return self.info(name)["dtype"]
 
     def numpy_dtype(self, name: str) -> np.dtype:
         """Of a tensor that has passed `check`."""
@@ -100,20 +119,20 @@ class Tensors:
     def view(self, name: str, shape: tuple[int, ...], dtypes: tuple[str, ...]) -> np.ndarray:
         """As `read`, but mapped from the file."""
         self.check(name, shape, dtypes)
-        shard, (start, end) = self._shard_of[name], self._info(name)["data_offsets"]
+        shard, (start, end) = self._shard_of[name], self.info(name)["data_offsets"]
         if shard not in self._data:
             self._data[shard] = map_data(self._files.path(shard))
         return self._data[shard][start:end].view(self.numpy_dtype(name)).reshape(shape)
 
-    def _info(self, name: str) -> dict[str, Any]:
-        header = self._header_of(self._shard_of[name])
+    def info(self, name: str) -> dict[str, Any]:
+        header = self.header_of(self._shard_of[name])
         if name not in header:
             raise ValueError(
-                f"{_INDEX} places {name} in {self._shard_of[name]}, which does not hold it."
+                f"{INDEX} places {name} in {self._shard_of[name]}, which does not hold it."
             )
         return header[name]
 
-    def _header_of(self, shard: str) -> Header:
+    def header_of(self, shard: str) -> Header:
         if shard not in self._headers:
             files = self._files
             header = files.header(shard) if self._headers_only else read_header(files.path(shard))
@@ -122,7 +141,7 @@ class Tensors:
 
 
 def _read_index(files: Files) -> dict[str, str]:
-    path = files.path(_INDEX)
+    path = files.path(INDEX)
     shard_of = read_json_object(path, MAX_INDEX_BYTES).get("weight_map")
     if not isinstance(shard_of, dict) or not all(isinstance(v, str) for v in shard_of.values()):
         raise ValueError(f"{path} needs a 'weight_map' from tensor names to file names.")

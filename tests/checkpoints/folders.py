@@ -37,6 +37,15 @@ def load_tensors(path):
     }
 
 
+def tensors_in(folder):
+    return {k: v for path in folder.glob("*.safetensors") for k, v in load_tensors(path).items()}
+
+
+def contents(folder):
+    files = filter(Path.is_file, folder.rglob("*"))
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in files}
+
+
 @dataclasses.dataclass
 class Checkpoint:
     """A fixture in memory, free to be edited before it is saved."""

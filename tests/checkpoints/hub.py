@@ -25,6 +25,10 @@ class Hub:
     bytes_sent: int = 0
 
     def answer(self, request):
+        if request.url.path.startswith(f"/api/models/{MODEL}/tree/"):
+            names = [path.name for path in self.folder.iterdir()]
+            files = [{"type": "file", "path": name, "size": 1, "oid": COMMIT} for name in names]
+            return http.Response(200, json=files)
         model, _, rest = request.url.path.removeprefix("/").partition("/resolve/")
         name = rest.partition("/")[2]
         trouble = self.troubles.get((request.method, name))
