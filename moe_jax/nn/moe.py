@@ -1,7 +1,7 @@
 """The Mixture-of-Experts layer: a router, the routed experts and an optional shared one."""
 
 import math
-import os
+from collections.abc import Sequence
 from typing import Any, Self
 
 import jax.numpy as jnp
@@ -11,12 +11,12 @@ from jax.sharding import Mesh, PartitionSpec
 from jaxtyping import Array, Float, Int
 
 from moe_jax.activation import ActivationLike, as_activation
-from moe_jax.checkpoints.layer import read_layer
 from moe_jax.experts import Experts
 from moe_jax.nn import adapters as adapting
 from moe_jax.nn import batch_invariance, checks
 from moe_jax.nn.copying import CASTS, LORA, casts_of, quantized_entries, with_entries
 from moe_jax.nn.initializers import first_state
+from moe_jax.nn.loading import Source, load_layer
 from moe_jax.nn.mesh import parallelism
 from moe_jax.nn.routed import RoutedExperts
 from moe_jax.nn.router import Router
@@ -25,7 +25,6 @@ from moe_jax.nn.state import part_of
 from moe_jax.nn.variables import PreparedWeights, RouterState
 from moe_jax.parallel.axes import EXPERT_AXIS, TENSOR_AXIS
 from moe_jax.parallel.dispatcher import Dispatcher
-from moe_jax.quant.array import QuantizedArray
 from moe_jax.quantization import quantize
 from moe_jax.routing.capacity import check_capacity_factor
 from moe_jax.routing.inputs import Mask
@@ -218,12 +217,13 @@ class MoE(nnx.Module):
     @classmethod
     def from_pretrained(
         cls,
-        folder_or_hub_id: str | os.PathLike[str],
+        folder_or_hub_id: Source,
         *,
         layer: int,
         revision: str | None = None,
         dtype: Dtype | None = None,
         param_dtype: Dtype | None = None,
+        adapter: Source | Sequence[Source] | None = None,
         batch_invariant: bool = False,
         backend: str = "auto",
         tiles: TileSettings = None,
@@ -239,6 +239,8 @@ class MoE(nnx.Module):
             dtype: of the computation. None means x's.
             param_dtype: of the parameters. None means `dtype` or, without one, as they are stored.
                 Either way quantised experts stay quantised, and the router is never narrowed.
+            adapter: the folder or Hub id of a PEFT LoRA adapter, or a list of them to choose from
+                with `adapter_ids`. The factors keep their stored dtype, or take `param_dtype`.
             batch_invariant: as in the constructor.
             backend, tiles: as in `fused_moe`.
             mesh: if given, each process reads only its own devices' experts, a few at a time.
@@ -246,20 +248,9 @@ class MoE(nnx.Module):
         """
         checks.check_keywords(MoE.from_pretrained, mesh_options, passed_to=parallelism)
         on_mesh = parallelism(mesh, **mesh_options)
-        checks.check_call_settings(dtype, backend, tiles)
-        if param_dtype is not None:
-            checks.check_float_dtype("param_dtype", param_dtype)
-        held = dtype if param_dtype is None else param_dtype
-        assemble = on_mesh.read if on_mesh else None
-        spec, arrays = read_layer(folder_or_hub_id, layer, held, assemble, revision)
-        weights = (arrays[name] for name in ("w13", "w2", "router"))
-        typical = next(array for array in weights if not isinstance(array, QuantizedArray))
-        settings: dict[str, Any] = dict(vars(spec), dtype=dtype, backend=backend, tiles=tiles)
-        settings["param_dtype"] = typical.dtype if held is None else jnp.dtype(held)
-        module = nnx.eval_shape(lambda: cls(**settings, rngs=nnx.Rngs(0)))
-        module.parallelism, module.batch_invariant = on_mesh, batch_invariant
-        batch_invariance.check_settings(module)
-        return with_entries(module, arrays)
+        files = folder_or_hub_id, layer, revision, adapter
+        settings: dict[str, Any] = {"dtype": dtype, "backend": backend, "tiles": tiles}
+        return load_layer(cls, *files, param_dtype, on_mesh, batch_invariant, **settings)
 
     def quantized(self, scheme: str, *, shared: bool = True, **options: Any) -> Self:
         """A copy of the layer whose experts' matrices are quantised, and so frozen.
