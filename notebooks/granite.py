@@ -114,9 +114,12 @@ class Granite(nnx.Module):
     Args:
         dtype: of the parameters and the computation.
         backend: as in `moe_jax.fused_moe`.
+        depth: if given, only the first layers are loaded, which is enough to try code out.
     """
 
-    def __init__(self, dtype: Dtype = jnp.bfloat16, backend: str = "auto") -> None:
+    def __init__(
+        self, dtype: Dtype = jnp.bfloat16, backend: str = "auto", depth: int | None = None
+    ) -> None:
         self.config = config = Config.read(Path(hf_hub_download(MODEL, "config.json")))
         tokenizer = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json"))
         # From tokenizers 1.0 on, only a compiled one encodes. transformers still installs 0.x.
@@ -131,7 +134,7 @@ class Granite(nnx.Module):
                 return Block(config, lambda name: read(f"layers.{number}.{name}"), moe)
 
             self.embedding, self.final_gain = read("embed_tokens"), read("norm")
-            self.blocks = nnx.List(map(block, range(config.num_hidden_layers)))
+            self.blocks = nnx.List(map(block, range(depth or config.num_hidden_layers)))
 
     def encode(self, text: str) -> Int[Array, " T"]:
         """The text's token ids. `model.tokenizer.decode` turns a list of them back into text."""

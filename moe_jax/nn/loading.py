@@ -49,7 +49,9 @@ def load_layer(
     layer = with_entries(module, arrays)
     if adapter is None:
         return layer
-    adapters = _read_adapters(layer, adapter, lambda it: read_adapter(it, source, number, spec, revision))
+    adapters = _read_adapters(
+        layer, adapter, lambda it: read_adapter(it, source, number, spec, revision)
+    )
     if param_dtype is not None:
         adapters = jax.tree.map(lambda factor: factor.astype(param_dtype), adapters)
     return with_adapters(layer, adapters)
@@ -67,7 +69,9 @@ def stacked(loras: Sequence[LoRA | None]) -> LoRA | None:
         if len(scales) > 1 and name.endswith("_b"):
             factors = {i: it.astype(np.float32) * given[i].scale for i, it in factors.items()}
         if len({it.ndim for it in factors.values()}) > 1:  # Some have an a each for gate and up.
-            factors = {i: it if it.ndim == 4 else np.stack([it] * 2, 1) for i, it in factors.items()}
+            factors = {
+                i: it if it.ndim == 4 else np.stack([it] * 2, 1) for i, it in factors.items()
+            }
         dtypes = {it.dtype for it in factors.values()}
         shape = np.max([it.shape for it in factors.values()], axis=0)
         out = np.zeros((len(loras), *shape), dtypes.pop() if len(dtypes) == 1 else np.float32)
