@@ -97,7 +97,7 @@ def _settings(spec: LayerSpec) -> Rows:
 def _activation(activation: Activation) -> str:
     plain = vars(Activation(activation.name))
     changes = [f"{key}={value}" for key, value in vars(activation).items() if value != plain[key]]
-    return f"{activation.name} ({', '.join(changes)})" if changes else activation.name
+    return f"{activation.name} ({', '.join(changes)})" if changes else str(activation.name)
 
 
 def _formats(formats: dict[str, str]) -> str:

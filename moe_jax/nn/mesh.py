@@ -13,11 +13,11 @@ from jaxtyping import Array, PyTree
 
 from moe_jax.experts import Experts
 from moe_jax.lora import LoRA
-from moe_jax.parallel.axes import EXPERT_AXIS, TENSOR_AXIS, find_axes
+from moe_jax.parallel.axes import EXPERT_AXIS, TENSOR_AXIS, Axes, find_axes
 from moe_jax.parallel.dispatcher import Dispatcher
 from moe_jax.parallel.layer import as_dispatcher
 from moe_jax.parallel.layout import check_positive, experts_per_rank
-from moe_jax.parallel.weights import expert_shardings, weight_specs
+from moe_jax.parallel.weights import expert_shardings, leading_axes, weight_specs
 from moe_jax.quant.array import QuantizedArray
 from moe_jax.routing.sharding import AxisNames, axis_names, constrain, count_ways
 
@@ -46,20 +46,24 @@ class Parallelism:
     def whole(self) -> NamedSharding:
         return NamedSharding(self.mesh, PartitionSpec())
 
+    @property
+    def _axes(self) -> Axes:
+        return find_axes(self.mesh, self.axis, self.tensor_axis, self.fsdp_axis)
+
     def shardings(self, experts: Experts) -> Any:
         axes: Any = {name: getattr(self, name) for name in ("axis", "tensor_axis", "fsdp_axis")}
         return expert_shardings(experts, self.mesh, **axes)
 
     def lora_shardings(self, lora: LoRA, experts: Experts) -> Any:
-        axes = find_axes(self.mesh, self.axis, self.tensor_axis, self.fsdp_axis)
-        _, specs = weight_specs(experts, lora, self.mesh, axes)
+        _, specs = weight_specs(experts, lora, self.mesh, self._axes)
         return jax.tree.map(lambda spec: NamedSharding(self.mesh, spec), specs)
 
     def read(self, count: int, read: Callable[[range], Experts]) -> Experts:
         """The whole of `count` experts, reading only this process's, a device's worth at a time."""
-        local = experts_per_rank(count, count_ways(self.mesh, self.axis))
+        leading = leading_axes(count, self.mesh, self._axes)
+        local = experts_per_rank(count, count_ways(self.mesh, leading))
         step = max(1, count // self.mesh.size)
-        owners = NamedSharding(self.mesh, PartitionSpec(self.axis))
+        owners = NamedSharding(self.mesh, PartitionSpec(leading))
         indices = owners.devices_indices_map((count,))
         starts = {device: indices[device][0].start or 0 for device in owners.addressable_devices}
         shards = []

@@ -109,8 +109,8 @@ def expert_parallel(
             settings.
         return_aux: whether to return (y, `ParallelAux`).
         tensor_axis: splits each expert along I. The default applies if the mesh has such an axis.
-        fsdp_axis: splits the weights further, along H. They are cast and then gathered, once for
-            each pass, and their gradients are reduce-scattered.
+        fsdp_axis: splits the weights further. They are cast and then gathered, once for each pass,
+            and their gradients are reduce-scattered.
         chunks: cuts each rank's tokens into this many parts, so that XLA can overlap one part's
             exchange with another's experts.
         placement: if given, `experts` are its physical experts, and the ids name logical ones.

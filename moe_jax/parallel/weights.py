@@ -1,4 +1,4 @@
-"""How the experts' weights lie: E over the expert axis, I over the tensor axis, H over FSDP's."""
+"""How the experts' weights lie: E over the expert axis, I over the tensor axis, and FSDP's."""
 
 import functools
 from typing import Any
@@ -32,21 +32,28 @@ def expert_shardings(
     return jax.tree.map(lambda spec: NamedSharding(mesh, spec), specs)
 
 
+def leading_axes(count: int, mesh: Mesh | AbstractMesh, axes: Axes) -> tuple[str, ...]:
+    """Those that split E. XLA must transpose a matrix that it gathers along any other side."""
+    return axes.expert or (axes.fsdp if count % count_ways(mesh, axes.fsdp) == 0 else ())
+
+
 def weight_specs(
     experts: Experts, lora: LoRA | None, mesh: Mesh | AbstractMesh, axes: Axes
 ) -> tuple[Any, Any]:
     """The same two trees, with each array's `PartitionSpec` in its place."""
     experts_per_rank(experts.w2.shape[0], count_ways(mesh, axes.expert))
     cut = cut_of(experts, count_ways(mesh, axes.tensor))
+    leading = leading_axes(experts.w2.shape[0], mesh, axes)
+    fsdp = () if leading == axes.fsdp else axes.fsdp
 
     def spec_of(array: jax.Array, form: Form, expert_axis: int = 0) -> PartitionSpec:
-        splits = [axes.expert if along == expert_axis else () for along in range(array.ndim)]
+        splits = [leading if along == expert_axis else () for along in range(array.ndim)]
         if (along := cut.axis_of(array.shape, form)) is not None:
             splits[along] += axes.tensor
         # What is gathered may be cut anywhere. A small array that nothing divides stays whole.
         for along in (*form.others, *(() if form.inner is None else (form.inner,))):
-            if array.shape[along] % count_ways(mesh, splits[along] + axes.fsdp) == 0:
-                splits[along] += axes.fsdp
+            if array.shape[along] % count_ways(mesh, splits[along] + fsdp) == 0:
+                splits[along] += fsdp
                 break
         else:
             if form.is_large:

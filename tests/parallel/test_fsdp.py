@@ -10,7 +10,7 @@ import pytest
 from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
-from moe_jax import Experts, expert_parallel, fused_moe
+from moe_jax import expert_parallel, fused_moe
 from moe_jax.parallel import Normal
 from tests.layers import assert_close, random_layer
 from tests.parallel.meshes import (
@@ -93,10 +93,10 @@ def test_weights_are_cast_then_gathered_for_each_pass_and_summed_in_float32(call
     assert collections.Counter(found) == {
         ("all_gather", "bf16", "8x2x256x24x"): 2,
         ("all_gather", "bf16", "8x24x256x"): 2,
-        ("reduce_scatter", "f32", "8x2x256x6x"): 1,
-        ("reduce_scatter", "f32", "8x6x256x"): 1,
-        ("all_reduce", "f32", "8x2x256x6x"): 1,
-        ("all_reduce", "f32", "8x6x256x"): 1,
+        ("reduce_scatter", "f32", "2x2x256x24x"): 1,
+        ("reduce_scatter", "f32", "2x24x256x"): 1,
+        ("all_reduce", "f32", "2x2x256x24x"): 1,
+        ("all_reduce", "f32", "2x24x256x"): 1,
     }
     # Over all devices, the cast shards and the activations come to less than the parameters.
     assert sum(a.size * a.dtype.itemsize for a in kept) < 3 * layer.experts.w2.nbytes
@@ -188,9 +188,11 @@ def test_with_no_expert_axis_a_capacity_still_counts():
     assert aux.dropped == 2 * (8 * 3 - 20)
 
 
-def test_fsdp_splits_along_i_where_h_does_not_divide():
-    layer = random_layer(16, hidden=5, bias=True)
-    experts = lay_out(layer, make_mesh(fsdp=8), **FSDP).experts
-    specs = jax.tree.map(lambda array: array.sharding.spec, experts)
-    along_i = P(None, None, "fsdp")
-    assert specs == Experts(P(*along_i, None), along_i, along_i, P(None, None))
+@pytest.mark.parametrize(
+    ("experts", "hidden", "spec"),
+    [(8, 24, P("fsdp", None, None)), (5, 24, P(None, "fsdp", None)), (5, 5, P(None, None, "fsdp"))],
+)
+def test_fsdp_splits_the_first_of_e_h_and_i_that_divides(experts, hidden, spec):
+    layer = random_layer(16, hidden, experts=experts, bias=True)
+    placed = lay_out(layer, make_mesh(fsdp=8), **FSDP).experts
+    assert placed.w2.sharding.spec == spec and share_held([placed.w13, placed.w2]) == 1 / 8
