@@ -56,15 +56,17 @@ def find_axes(
 
 
 def warn_if_ragged_across_hosts(mesh: Mesh | AbstractMesh, names: tuple[str, ...]) -> None:
-    """To JAX, the GPUs of one NVLink domain are a slice, however many processes they have."""
     if not names or not isinstance(mesh, Mesh):
         return
-    slices = np.vectorize(lambda device: getattr(device, "slice_index", 0))(mesh.devices)
-    if np.ptp(slices, axis=tuple(map(mesh.axis_names.index, names))).any():
+    # The GPUs of one NVLink domain are a slice. A process that has several is taken for a host too.
+    places = [[getattr(d, "slice_index", 0), d.process_index] for d in mesh.devices.flat]
+    hosts = np.reshape(places, (*mesh.devices.shape, 2))
+    hosts[..., 1] *= len(np.unique(hosts[..., 1])) < len(places)
+    if np.ptp(hosts, axis=tuple(map(mesh.axis_names.index, names))).any():
         warnings.warn(
-            f"transport='ragged' crosses hosts along {names}. There XLA gathers every rank's send "
-            "buffer, which on 64 to 256 ranks is 7 to 31 times the rows in use. Use "
-            "transport='dense' with a headroom such as 1.25; or Normal with axis=(hosts, within a "
-            "host), which is ragged only within a host.",
+            f"transport='ragged' crosses hosts along {names}. Unless NVLink joins them, XLA then "
+            "gathers every host's send buffers, which on 64 to 256 ranks is 7 to 31 times the rows "
+            "in use. Use transport='dense' with a headroom such as 1.25; or Normal with "
+            "axis=(hosts, within a host), which is ragged only within a host.",
             stacklevel=3,
         )

@@ -131,9 +131,14 @@ def test_a_capacity_holds_across_two_levels():
         (Prefill(), HOSTS, False),
     ],
 )
-def test_a_ragged_exchange_across_hosts_warns_of_its_cost(dispatcher, axes, crosses):
-    hosts = [[types.SimpleNamespace(slice_index=host)] * 2 for host in range(2)]
-    mesh = mock.Mock(jax.sharding.Mesh, devices=np.array(hosts), axis_names=HOSTS)
+@pytest.mark.parametrize(
+    "places",
+    [[(0, 0), (0, 1), (1, 2), (1, 3)], [(0, 0), (0, 0), (0, 1), (0, 1)]],
+    ids=["a process for each GPU", "a process for each host"],
+)
+def test_a_ragged_exchange_across_hosts_warns_of_its_cost(dispatcher, axes, crosses, places):
+    devices = [types.SimpleNamespace(slice_index=s, process_index=p) for s, p in places]
+    mesh = mock.Mock(jax.sharding.Mesh, devices=np.reshape(devices, (2, 2)), axis_names=HOSTS)
     expectation = (
         pytest.warns(UserWarning, match="31 times") if crosses else contextlib.nullcontext()
     )
