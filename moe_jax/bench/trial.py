@@ -35,6 +35,7 @@ class Work(NamedTuple):
         tolerance: the largest relative L2 error that any of the outputs may have.
         config: how the step is done, for the record.
         seconds: how long to time it.
+        is_sharded: whether the inputs lie on a mesh.
     """
 
     weights: Callable[[], PyTree]
@@ -44,6 +45,7 @@ class Work(NamedTuple):
     tolerance: float
     config: str
     seconds: float = SECONDS
+    is_sharded: bool = False
 
 
 class Trial(NamedTuple):
@@ -111,17 +113,21 @@ def _compile(work: Work, draw_weights: Future[Compiled], draw_batches: Future[Co
         return relative_error(outputs, work.reference(*in_float32((weights, batch))))
 
     weights, batches = jax.eval_shape(work.weights), jax.eval_shape(work.batches)
+    if work.is_sharded:  # Only a compiled program says how its results lie.
+        weights, batches = draw_weights.result().out_info, draw_batches.result().out_info
     step = jax.jit(work.step)  # The rotation reuses the step's trace.
     outputs = step.eval_shape(weights, batches[0])
     size = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(outputs))
     run, held = rotated(step), 0
     if size <= _SMALL_OUTPUT:
         run, held = with_few_outputs(run), size * (len(batches) - 1)
+    timed = jax.jit(run).lower(weights, batches).compile()
+    outputs = timed.out_info[-1] if work.is_sharded else outputs
     return Trial(
         work,
         draw_weights.result(),
         draw_batches.result(),
-        jax.jit(run).lower(weights, batches).compile(),
+        timed,
         _untuned(error, outputs, weights, batches[0]),
         held,
     )

@@ -1,13 +1,15 @@
 """The terminal: plain text, and work that is compiled, checked and timed behind a progress bar."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future
 
+from rich import box
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
+from rich.table import Table
 from rich.text import Text
 
-from moe_jax.bench.results import Measurement
+from moe_jax.bench.results import OUT_OF_MEMORY, Measurement
 from moe_jax.bench.trial import Key, Trial, Work, compile_all, measure
 
 _MARGIN = 9
@@ -24,6 +26,19 @@ def print_rows(console: Console, rows: Mapping[str, str]) -> None:
             (f"{name:{_MARGIN}}", "bold"), value.replace("\n", "\n" + " " * _MARGIN)
         )
         console.print(line, soft_wrap=True)
+
+
+def plain_table(headers: Iterable[str]) -> Table:
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
+    for header in headers:
+        table.add_column(header, justify="right", overflow="fold")
+    return table
+
+
+def time_cell(found: Measurement) -> str:
+    if found.microseconds is None:
+        return OUT_OF_MEMORY if found.failure == OUT_OF_MEMORY else "failed"
+    return f"{found.microseconds:.1f}"
 
 
 def measure_all(

@@ -51,7 +51,7 @@ from moe_jax.runner.sharding import on_devices
 from moe_jax.runner.tuned import TileSettings, check_tiles
 from moe_jax.runner.varying import with_weights
 
-_BY_NAME: dict[str, Dispatcher] = {
+DISPATCHERS: dict[str, Dispatcher] = {
     dispatcher.format: dispatcher
     for dispatcher in (Standard(), Normal(), Prefill(), LowLatency(), AllGather())
 }
@@ -144,12 +144,12 @@ def expert_parallel(
 def as_dispatcher(dispatch: str | Dispatcher) -> Dispatcher:
     if isinstance(dispatch, Dispatcher):
         return dispatch
-    if not isinstance(dispatch, str) or dispatch not in _BY_NAME:
+    if not isinstance(dispatch, str) or dispatch not in DISPATCHERS:
         raise ValueError(
-            f"dispatch={dispatch!r} must be one of {', '.join(_BY_NAME)}, or a dispatcher such "
+            f"dispatch={dispatch!r} must be one of {', '.join(DISPATCHERS)}, or a dispatcher such "
             "as Normal(fp8=True)."
         )
-    return _BY_NAME[dispatch]
+    return DISPATCHERS[dispatch]
 
 
 @functools.partial(jax.jit, static_argnums=(3, 4, 5, 6, 7))
