@@ -12,6 +12,7 @@ from moe_jax.checkpoints.patterns import first_matches
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 PREFIX = "base_model.model."  # Of every tensor's name.
+A, B = ".lora_A.weight", ".lora_B.weight"
 
 # With any of these, the update is not scale·B·A.
 _VARIANTS = {
@@ -96,9 +97,7 @@ def knows_stacks(config: Config) -> bool:
     return tuple(map(int, numbers[:3])) >= _UPRIGHT_SINCE
 
 
-def new_config(
-    base: str, modules: Mapping[str, Size], parameters: Mapping[str, Size]
-) -> dict[str, Any]:
+def new_config(modules: Mapping[str, Size], parameters: Mapping[str, Size]) -> dict[str, Any]:
     """For an adapter of these linear modules and stacks, each known by the end of its name."""
     sizes = {**modules, **parameters}
     ((usual, _),) = collections.Counter(sizes.values()).most_common(1)
@@ -111,7 +110,6 @@ def new_config(
     return {
         "peft_type": "LORA",
         "peft_version": "0.22.0",  # Whose layout this is.
-        "base_model_name_or_path": base,
         "inference_mode": True,
         "r": usual.rank,
         "lora_alpha": alpha(usual),

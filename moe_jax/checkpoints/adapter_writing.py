@@ -11,6 +11,8 @@ from moe_jax.checkpoints.adapter_config import (
     ADAPTER_CONFIG,
     ADAPTER_WEIGHTS,
     PREFIX,
+    A,
+    B,
     Size,
     new_config,
 )
@@ -34,7 +36,11 @@ class _Pair(NamedTuple):
 
 
 def write_adapter(
-    base: Checkpoint, base_name: str, layers: Mapping[int, Adapters], folder: Name
+    base: Checkpoint,
+    layers: Mapping[int, Adapters],
+    folder: Name,
+    base_name: str,
+    revision: str | None,
 ) -> None:
     """The factors are in host memory, with the logical experts in order."""
     family, tensors = base.family, {}
@@ -48,26 +54,29 @@ def write_adapter(
             )
         # PEFT renames the layers as transformers does, so those on disk will do.
         stem, spec = base.block(number).stem, base.spec(number)
-        stacks = _stacks(routed, family, spec) if routed else ()
-        for targets, pairs in (
-            (parameters, stacks),
-            (modules, _linears(shared, family) if shared else ()),
-        ):
-            for pair in pairs:
-                targets[f"layers.{number}.{pair.name}"] = pair.size
-                for letter, factor in ("A", pair.a), ("B", pair.b):
-                    name = f"{PREFIX}{stem}{pair.stem}.lora_{letter}.weight"
-                    tensors[name] = np.ascontiguousarray(factor)
+        stacks = list(_stacks(routed, family, spec)) if routed else []
+        linears = list(_linears(shared, family)) if shared else []
+        parameters |= {f"layers.{number}.{pair.name}": pair.size for pair in stacks}
+        modules |= {f"layers.{number}.{pair.name}": pair.size for pair in linears}
+        for pair in *stacks, *linears:
+            tensors[f"{PREFIX}{stem}{pair.stem}{A}"] = np.ascontiguousarray(pair.a)
+            tensors[f"{PREFIX}{stem}{pair.stem}{B}"] = np.ascontiguousarray(pair.b)
+    is_causal = "ForCausalLM" in str(base.config.values.get("architectures"))
+    config = new_config(modules, parameters) | {
+        "base_model_name_or_path": base_name,
+        "revision": revision,
+        "task_type": "CAUSAL_LM" if is_causal else None,  # PEFT's Auto classes need one.
+    }
     content = safetensors.numpy.save(tensors, {"format": "pt"})
     with new_folder(folder) as draft:
         (draft / ADAPTER_WEIGHTS).write_bytes(content)
-        write_json(draft / ADAPTER_CONFIG, new_config(base_name, modules, parameters))
+        write_json(draft / ADAPTER_CONFIG, config)
 
 
 def _stacks(lora: LoRA, family: Family, spec: LayerSpec) -> Iterator[_Pair]:
     owner, names = family.modules.experts, stack_names(spec).values()
-    stem = family.modules.in_adapters.get(str(owner), str(owner))
-    stems, updates = (f"{stem}.base_layer", stem), jax.device_get(updates_of(lora))
+    outer = family.modules.in_adapters.get(str(owner), str(owner))
+    stems, updates = (f"{outer}.base_layer", outer), jax.device_get(updates_of(lora))
     for name, stem, (a, b) in zip(names, stems, updates, strict=True):
         if family.interleaved is not None and family.interleaved in name:
             b = b.reshape(len(b), 2, -1, b.shape[-1]).swapaxes(1, 2).reshape(b.shape)

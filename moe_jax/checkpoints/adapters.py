@@ -18,7 +18,7 @@ from typing import NamedTuple
 import numpy as np
 
 from moe_jax.checkpoints import adapter_config
-from moe_jax.checkpoints.adapter_config import ADAPTER_CONFIG, ADAPTER_WEIGHTS, PREFIX
+from moe_jax.checkpoints.adapter_config import ADAPTER_CONFIG, ADAPTER_WEIGHTS, PREFIX, A, B
 from moe_jax.checkpoints.config import Config, read_config
 from moe_jax.checkpoints.family import Family
 from moe_jax.checkpoints.files import Files, open_files
@@ -36,8 +36,6 @@ from moe_jax.checkpoints.spec import LayerSpec
 from moe_jax.checkpoints.stored import Checkpoint
 from moe_jax.checkpoints.tensors import FLOATS, Tensors
 from moe_jax.lora import Adapters, LoRA
-
-_A, _B = ".lora_A.weight", ".lora_B.weight"
 
 
 class _Module(NamedTuple):
@@ -72,10 +70,8 @@ def read_adapter(
     revision: str | None = None,
 ) -> Adapters:
     """In host memory. `spec` is this layer's in the base, which the other arguments name."""
-    base, files = (
-        Checkpoint(open_files(folder_or_hub_id, revision)),
-        open_files(adapter, None, ADAPTER_CONFIG),
-    )
+    base = Checkpoint(open_files(folder_or_hub_id, revision))
+    files = open_files(adapter, marker=ADAPTER_CONFIG)
     config = read_config(files.path(ADAPTER_CONFIG))
     adapter_config.check_is_plain_lora(config)
     tensors, family = _tensors(files), base.family
@@ -88,7 +84,7 @@ def read_adapter(
     modules = [*_stacks(block, config, family, spec), *_matrices(block, family, spec)]
     _check_all_have_a_place(adapter, block, modules)
     sizes = adapter_config.sizes_of(config, [module.name for module in modules], layer)
-    pairs = {it: (stored[it.stem + _A], stored[it.stem + _B]) for it in modules}
+    pairs = {it: (stored[it.stem + A], stored[it.stem + B]) for it in modules}
     is_exchanged = _are_exchanged(tensors, pairs, config, family, spec)
     updates = collections.defaultdict(list)
     for module, (rank, scale) in zip(modules, sizes, strict=True):
@@ -112,7 +108,7 @@ def _tensors(files: Files) -> Tensors:
 
 def _stacks(block: Block, config: Config, family: Family, spec: LayerSpec) -> Iterator[_Module]:
     for owner in sorted(block.named(["experts"])):
-        stems = [it for it in (f"{owner}.base_layer", owner) if it + _A in block.names]
+        stems = [it for it in (f"{owner}.base_layer", owner) if it + A in block.names]
         stacks = {
             entry: _in_config(f"{owner}.{name}", block, family)
             for entry, name in stack_names(spec).items()
@@ -137,7 +133,7 @@ def _matrices(block: Block, family: Family, spec: LayerSpec) -> Iterator[_Module
             for half, part in enumerate(halves if is_per_expert(spelling) == is_routed else ()):
                 for pattern in block.named([part.removesuffix(".weight")]):
                     for e in range(spec.num_experts if is_routed else 1):
-                        if (name := pattern.format(e=e)) + _A in names and name not in seen:
+                        if (name := pattern.format(e=e)) + A in names and name not in seen:
                             seen.add(name)
                             yield _Module(
                                 _in_config(name, block, family),
@@ -155,7 +151,7 @@ def _in_config(name: str, block: Block, family: Family) -> str:
 
 
 def _check_all_have_a_place(adapter: object, block: Block, modules: Sequence[_Module]) -> None:
-    expected = {module.stem + factor for module in modules for factor in (_A, _B)}
+    expected = {module.stem + factor for module in modules for factor in (A, B)}
     if missing := sorted(expected.difference(block.names)):
         raise ValueError(f"{adapter} lacks {listed(missing)}.")
     if others := sorted(set(block.names) - expected):

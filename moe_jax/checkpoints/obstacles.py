@@ -18,9 +18,9 @@ def of_new_method(base: Checkpoint, written: Sequence[Written], method: str) -> 
         array = change.held.value
         if not change.entry.is_routed and target.entry.patterns != change.entry.patterns:
             yield "it joins the shared expert's gate and up (shared=False leaves them in floats)"
-        if any(
-            n % side and n > side for n, side in zip(array.matrix_shape, array.block, strict=True)
-        ):
+        # A block of fp8 may be larger than its matrix.
+        sides = zip(array.matrix_shape, array.block, strict=True)
+        if any(n % side and (n > side or array.is_packed) for n, side in sides):
             yield "it needs blocks and groups that divide the matrices"
     if not routed or method == MXFP4:
         return

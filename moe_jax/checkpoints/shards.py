@@ -102,10 +102,8 @@ def _write_shard(path: Path, source: Path, slots: dict[str, Slot], kept: Header)
         header[name] = {"dtype": dtype, "shape": shape, "data_offsets": (end, end + nbytes)}
         end += nbytes
     with path.open("wb") as file, source.open("rb") as old:
-        start, old_start = (
-            file.write(header_bytes(header, read_metadata(source))),
-            data_start(source),
-        )
+        start = file.write(header_bytes(header, read_metadata(source)))
+        old_start = data_start(source)
         positions = {name: start + info["data_offsets"][0] for name, info in header.items()}
         for name, info in kept.items():
             old.seek(old_start + info["data_offsets"][0])

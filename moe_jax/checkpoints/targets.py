@@ -99,11 +99,9 @@ def by_method(change: Change, method: str, family: Family, *, as_stack: bool) ->
     is_quantized = isinstance(array, QuantizedArray)
     if method == FP8 and is_quantized and entry.is_stacked and as_stack:
         # Transformers would rename the codes, but not their scales.
-        owner, stacks = (
-            change.stored.block.stem + str(family.modules.experts),
-            stack_names(change.stored.spec),
-        )
-        entry = Entry(entry.name, entry.shape, [f"{owner}.{stacks[entry.name]}"], entry.halved)
+        owner = f"{change.stored.block.stem}{family.modules.experts}"
+        stack = stack_names(change.stored.spec)[entry.name]
+        entry = Entry(entry.name, entry.shape, [f"{owner}.{stack}"], entry.halved)
     must_part = is_quantized and entry.is_joined and not can_join(entry, array)
     if must_part or (entry.is_stacked and not as_stack):
         entry = _apart(change, family)

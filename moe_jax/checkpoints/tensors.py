@@ -1,6 +1,7 @@
 """Tensors by name, from one safetensors file or from shards that are opened only when needed."""
 
 import contextlib
+import posixpath
 import reprlib
 from collections.abc import Collection, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -151,4 +152,5 @@ def _read_index(files: Files) -> dict[str, str]:
     for shard in shards:
         if not stays_inside(shard):
             raise ValueError(f"{path} names {shard[:200]!r}; a shard must lie in the same folder.")
-    return shard_of
+    plain = {shard: posixpath.normpath(shard) for shard in shards}  # One name for each file.
+    return {name: plain[shard] for name, shard in shard_of.items()}

@@ -1,5 +1,6 @@
 """A whole checkpoint: a base's files, with some layers' tensors replaced."""
 
+import itertools
 import re
 import shutil
 import warnings
@@ -30,30 +31,16 @@ _WEIGHTS = re.compile(
 _QUANTIZATION_FILES = ("hf_quant_config.json", "quantize_config.json", "quantization_config.json")
 _EXPERTS = ("w13", "w2")
 
+# By layer number, and then by the entry's name.
+States = Mapping[int, Mapping[str, Held]]
+
 
 def write_checkpoint(
-    base: Checkpoint,
-    layers: Mapping[int, Mapping[str, Held]],
-    folder: Name,
-    dtype: DTypeLike | None,
+    base: Checkpoint, layers: States, folder: Name, dtype: DTypeLike | None
 ) -> None:
-    """All that can be refused is, before the first byte is written."""
-    tensors, changes = base.tensors, list(_changes(base, layers))
-    kept = kept_slots(tensors, {n for it in changes for ns in it.old_names.values() for n in ns})
-    has_codes = any(_holds_codes(name, slot) for name, slot in kept.items())
-    quantized = [change for change in changes if change.held.scheme]
-    as_in_base = [targets.as_in_base(change, tensors) for change in quantized]
-    keeps_method = all(as_in_base) and bool(has_codes or quantized)
-    if has_codes and not keeps_method:
-        raise _second_format(base, quantized[as_in_base.index(None)])
-
-    method = methods.choose_method(quantized) if quantized and not keeps_method else None
-    if method:
-        written = _by_method(base, layers, changes, method)
-    else:
-        floats = [change for change in changes if not change.held.scheme]
-        written = [Written(change, targets.in_floats(change.entry)) for change in floats]
-        written += [Written(c, it) for c, it in zip(quantized, as_in_base, strict=True) if it]
+    """Names, shapes and the config are settled before the first byte is written."""
+    tensors = base.tensors
+    written, method, keeps_method = _plan(base, layers)
     replacements = [
         targets.replacement(c, to, tensors, dtype, in_place=keeps_method and bool(c.held.scheme))
         for c, to in written
@@ -80,17 +67,38 @@ def write_checkpoint(
             write_json(draft / CONFIG, config)
 
 
-def _changes(base: Checkpoint, layers: Mapping[int, Mapping[str, Held]]) -> Iterator[Change]:
+def _plan(base: Checkpoint, layers: States) -> tuple[list[Written], str | None, bool]:
+    """What is written and how, a new `quant_method` if one is needed, and if the base's stays."""
+    changes = list(_changes(base, layers))
+    replaced = {name for it in changes for names in it.old_names.values() for name in names}
+    kept = kept_slots(base.tensors, replaced).items()
+    has_codes = bool(any(itertools.starmap(_holds_codes, kept)) and base.quantization.method)
+    written = [
+        Written(change, targets.in_floats(change.entry))
+        for change in changes
+        if not change.held.scheme
+    ]
+    quantized = [change for change in changes if change.held.scheme]
+    for change in quantized:
+        if target := targets.as_in_base(change, base.tensors):
+            written.append(Written(change, target))
+        elif has_codes:
+            raise _second_format(base, change)
+        else:
+            method = methods.choose_method(quantized)
+            return _by_method(base, layers, changes, method), method, False
+    return written, None, has_codes or bool(quantized)
+
+
+def _changes(base: Checkpoint, layers: States) -> Iterator[Change]:
     for number, state in layers.items():
         stored = base.layer(number)
         base.check_headers(stored)
         for name, held in state.items():
             if is_unchanged(base.tensors, stored, name, held):
                 continue
-            change, is_ordered = (
-                Change(number, stored, name, held),
-                isinstance(held.value, ActivationOrderedArray),
-            )
+            change = Change(number, stored, name, held)
+            is_ordered = isinstance(held.value, ActivationOrderedArray)
             if held.scheme and (held.scheme not in LAYOUTS or is_ordered):
                 raise ValueError(
                     f"{change} is {held.scheme}{' in activation order' * is_ordered}, which cannot "
@@ -116,7 +124,7 @@ def _second_format(base: Checkpoint, change: Change) -> ValueError:
 
 
 def _by_method(
-    base: Checkpoint, layers: Mapping[int, Mapping[str, Held]], changes: list[Change], method: str
+    base: Checkpoint, layers: States, changes: list[Change], method: str
 ) -> list[Written]:
     """A layer's w13 and w2 stay stacks, or are taken apart, together."""
     written = []

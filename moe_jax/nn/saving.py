@@ -87,7 +87,7 @@ def save_adapter(
                 "does not hold. To keep that, give layer.merged() to save_pretrained.",
                 stacklevel=2,
             )
-    write_adapter(checkpoint, os.fspath(base), adapted, folder)
+    write_adapter(checkpoint, adapted, folder, os.fspath(base), revision)
 
 
 def _open(

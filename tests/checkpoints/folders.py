@@ -90,10 +90,11 @@ def state_of(layer):
     return {name: np.asarray(value) for name, value in nnx.to_pure_dict(nnx.state(layer)).items()}
 
 
+_call = jax.jit(lambda layer, x, ids: layer(x, token_ids=ids))  # Like families share a compile.
+
+
 def worst_token_error(layer, expected):
-    y = jax.jit(lambda layer, x, ids: layer(x, token_ids=ids))(
-        layer, expected["x"], expected["token_ids"]
-    )
+    y = _call(layer, expected["x"], expected["token_ids"])
     error = np.linalg.norm(np.asarray(y, np.float32) - expected["y"], axis=-1)
     return (error / np.linalg.norm(expected["y"], axis=-1)).max()
 

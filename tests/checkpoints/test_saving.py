@@ -11,8 +11,10 @@ import numpy as np
 import pytest
 from flax import nnx
 
-from moe_jax import MoE, save_pretrained
+from moe_jax import LoRA, MoE, save_pretrained
 from moe_jax.checkpoints import held, shards
+from moe_jax.lora import Adapters
+from moe_jax.nn.adapters import with_adapters
 from moe_jax.parallel import Placement
 from tests.checkpoints import hub
 from tests.checkpoints.folders import (
@@ -27,6 +29,7 @@ from tests.limits import disk_with_room_for
 
 NAMES = sorted(folder.name for folder in FIXTURES.iterdir())
 ROUTER, EXPERT = "model.layers.3.mlp.gate.weight", "model.layers.3.mlp.experts.7.up_proj.weight"
+LORA = LoRA(*(np.ones((12, *it), "f4") for it in [(1, 16), (2, 4, 1), (1, 4), (16, 1)]))
 
 
 def changed(layer, change=np.negative):
@@ -149,6 +152,15 @@ def test_other_copies_of_the_weights_are_left_out_aloud(layer, tmp_path):
     assert set(contents(tmp_path / "new")) == {"README.md", "config.json", "model.safetensors"}
 
 
+def test_an_index_may_spell_one_shard_in_two_ways(layer, tmp_path):
+    checkpoint = Checkpoint.named("deepseek_v3")
+    base = checkpoint.save(tmp_path / "base", lambda name: "a.safetensors")
+    shards = {name: "./" * (i % 2) + "a.safetensors" for i, name in enumerate(checkpoint.tensors)}
+    (base / INDEX).write_text(json.dumps({"weight_map": shards}))
+    save_pretrained({3: changed(layer)}, tmp_path / "new", base=base)
+    assert_negated(tmp_path / "new", checkpoint.tensors)
+
+
 def test_memory_holds_a_few_experts_and_a_chunk(tmp_path, monkeypatch):
     monkeypatch.setattr(shards, "_CHUNK", 2**16)
     checkpoint, zeros = Checkpoint.named("granitemoe"), lambda *shape: np.zeros(shape, np.float32)
@@ -227,7 +239,7 @@ def having(**attributes):
         (having(selection_bias=None), r"its selection_bias is None, not \(12,\)"),
         (having(router_bias=nnx.data(nnx.Param(np.zeros(12)))), "its router_bias is .*, not None"),
         (having(scheme="fp8_block"), r"layer.quantized\('fp8_block'\)"),
-        (lambda layer: {3: layer.with_lora(1, rngs=nnx.Rngs(0))}, r"layer.merged\(\)"),
+        (lambda layer: {3: with_adapters(layer, Adapters(LORA, None))}, r"layer.merged\(\)"),
         (lambda layer: {0: layer}, "Layer 0 is dense"),
         (lambda layer: {"3": layer}, "must be an int"),
         (lambda layer: [layer], "must be a dict"),

@@ -111,13 +111,14 @@ def test_unchanged_experts_keep_their_tensors_in_any_format(name, tmp_path):
     [
         ("granitemoeshared", "fp8_block", "fp8", "joins the shared expert's gate and up"),
         ("llama4", "int4_w4a16", "compressed-tensors", "no experts in floats beside"),
-        ("gpt_oss", "mxfp4", "mxfp4", None),
+        ("gpt_oss", "mxfp4", "mxfp4", "groups that divide"),
         ("dbrx", "mxfp4", "compressed-tensors", "no mxfp4 experts in this family"),
         ("nemotron_h", "fp8_tensor", "compressed-tensors", None),
     ],
 )
 def test_every_layout_comes_back_with_its_codes(name, scheme, method, warning, tmp_path):
     checkpoint = Checkpoint.named(name)
+    checkpoint.tensors["mask"] = np.ones(3, np.uint8)  # Bytes need not be codes.
     layer = checkpoint.load(tmp_path / "base").quantized(scheme)
     with warnings.catch_warnings(record=True, action="always") as caught:
         save_pretrained({checkpoint.layer: layer}, tmp_path / "new", base=tmp_path / "base")

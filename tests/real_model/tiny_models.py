@@ -20,6 +20,8 @@ def shrink_towers(config):
             continue
         shrink_towers(part)
         if name not in ("text_config", "thinker_config", "ffn_config", "attn_config"):
+            if "per_layer_config" in part.to_dict():
+                part.per_layer_config = None
             for key in set(DEPTHS) & set(vars(part)):
                 setattr(part, key, 1)
             for key in {"adapter_out_dim", "text_hidden_size"} & set(vars(part)):
@@ -46,6 +48,10 @@ class TinyModel:
         config, text = skeleton.config, skeleton.config.get_text_config()
         for key in set(WIDTHS) & set(vars(text)):
             setattr(text, key, 128)
+        if hasattr(text, "unpadded_vocab_size"):
+            text.unpadded_vocab_size = VOCAB
+        if hasattr(text, "moe_latent_size") and text.moe_latent_size:
+            text.moe_latent_size = 128
         if hasattr(text, "mamba_d_head"):
             text.mamba_d_head = text.mamba_expand * 128 // text.mamba_n_heads
         shrink_towers(config)
@@ -64,11 +70,13 @@ class TinyModel:
         x, ids = torch.randn(1, 9, text.hidden_size), torch.randint(VOCAB, (1, 9))
         return cls(case, type(model), folder, sorted(blocks), x, ids)
 
-    def load(self, folder):
+    def load(self, folder, *, as_stored=False):
         model, report = self.kind.from_pretrained(
             folder, dtype=torch.float32, output_loading_info=True, **EAGER
         )
-        assert not report["missing_keys"] and not report["unexpected_keys"], report
+        assert not any(report.values()), report
+        if as_stored:
+            return model
         if compressor := getattr(getattr(model, "hf_quantizer", None), "compressor", None):
             compressor.decompress_model(model)  # As the whole model's first call would.
             for module in model.modules():
