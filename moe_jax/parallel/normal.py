@@ -83,8 +83,8 @@ class Normal(MovingDispatcher[NormalOutput]):
         return super()._ragged_axes(axes[1:] or axes)
 
     def _fits(self, handle: RoundHandle) -> Bool[Array, "T k"] | None:
-        ids, masks = handle.routing.ids, [super()._fits(handle)]
-        for ways in sorted({handle.ranks, _count_hosts(handle.axis)} - {1}):
+        ids, hosts, masks = handle.routing.ids, _count_hosts(handle.axis), [super()._fits(handle)]
+        for ways in sorted({handle.ranks, hosts} if hosts > 1 else {handle.ranks}):
             if (rows := _rows_to_each(handle, ways)) < _most_rows(handle, ways):
                 masks.append(_tokens_before(ids // (handle.num_experts // ways), ways) < rows)
         limits = [mask for mask in masks if mask is not None]

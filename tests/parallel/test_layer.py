@@ -66,7 +66,7 @@ def test_output_and_gradients_are_those_of_one_device(dispatch, mesh):
     assert not gathered
 
 
-@pytest.mark.parametrize("kind", [Normal, Prefill, LowLatency])
+@pytest.mark.parametrize("kind", [Prefill, LowLatency])  # Normal's is in test_rounds.py.
 def test_the_ragged_transport_gives_the_same(kind):
     assert_matches_one_device(
         awkward_layer(), make_mesh(expert=4), dispatch=kind(transport="ragged"), backend="reference"

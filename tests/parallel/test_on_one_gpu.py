@@ -1,4 +1,4 @@
-"""What one GPU can show of expert parallelism. Each test has a twin that runs on a CPU."""
+"""What one GPU can show of expert parallelism. Each test also runs on a CPU."""
 
 import functools
 
@@ -10,10 +10,12 @@ from jax.sharding import PartitionSpec as P
 
 from moe_jax import Activation, Routing
 from moe_jax.backends.base import Options
-from moe_jax.parallel import LowLatency, Normal, Prefill, Standard
+from moe_jax.parallel import LowLatency, Normal, Prefill
+from moe_jax.parallel.layer import as_dispatcher
 from moe_jax.parallel.rank import Settings, layer_on_rank
 from tests.layers import TOLERANCE, assert_close, in_float32, normal, on_gpu
 from tests.parallel.meshes import (
+    DISPATCHERS,
     assert_matches_one_device,
     awkward_layer,
     cotangent,
@@ -62,12 +64,16 @@ def simulated_layer():
     return awkward_layer(256, 16, 4, 128, 64, dtype="bfloat16", bias=False)
 
 
-@pytest.mark.parametrize("backend", [STAND_IN, on_gpu("mosaic")])
 @pytest.mark.parametrize(
-    "dispatcher", [Standard(), Normal(), Prefill(), LowLatency()], ids=lambda d: d.format
+    ("dispatch", "backend"),
+    [
+        ("standard", STAND_IN),
+        ("normal", STAND_IN),
+        *(on_gpu(dispatch, "mosaic") for dispatch in DISPATCHERS),
+    ],
 )
-def test_eight_simulated_ranks_match_the_reference(dispatcher, backend):
-    layer = simulated_layer()
+def test_eight_simulated_ranks_match_the_reference(dispatch, backend):
+    layer, dispatcher = simulated_layer(), as_dispatcher(dispatch)
 
     actual = on_simulated_ranks(dispatcher, backend, layer, cotangent(layer.x.shape))
 

@@ -47,6 +47,14 @@ def test_small_buffers_take_more_rounds_and_drop_nothing(dispatch, sizes, axis):
         assert_close(step(lay_out(case, mesh, axis=axis)), on_one_device()(case), EXACT)
 
 
+def test_a_lone_rank_counts_its_rows_as_well_as_its_slots():
+    layer = random_layer(64, experts=8)
+    layer.routing.ids[:, 1:] = -1
+    options = {"dispatch": Normal(headroom=0.5), "backend": "reference"}
+    y = expert_parallel(*layer, mesh=make_mesh(expert=1), **options)
+    assert_close(y, fused_moe(*layer, backend="reference"), EXACT)
+
+
 def exchanges(dispatch, tokens=512, axis="expert", **sizes):
     """The rows of each exchange of tokens or answers, and how many ranks take part in it."""
     mesh = make_mesh(AxisType.Auto, **sizes)
