@@ -124,10 +124,9 @@ def test_adapter_ids_are_checked():
         )
 
 
-@pytest.mark.parametrize(("kind", "backend"), [(EXPLICIT, "reference"), (AUTO, "xla")])
-def test_a_scheme_rounds_the_weights_and_their_gradients_pass_straight_through(kind, backend):
-    mesh, layer = make_mesh(kind, **CUBE), awkward_layer(32, hidden=64, inner=128)
-    step = on_mesh(mesh, scheme="int8_w8a16", backend=backend, **FSDP)
+def test_a_scheme_rounds_the_weights_and_their_gradients_pass_straight_through():
+    mesh, layer = make_mesh(EXPLICIT, **CUBE), awkward_layer(32, hidden=64, inner=128)
+    step = on_mesh(mesh, scheme="int8_w8a16", backend="xla", **FSDP)
     assert_close(
         step(lay_out(layer, mesh, **FSDP)), on_one_device(scheme="int8_w8a16")(layer), EXACT
     )

@@ -2,7 +2,6 @@
 
 import collections
 import functools
-import itertools
 import re
 
 import jax
@@ -14,7 +13,6 @@ from moe_jax import expert_parallel, fused_moe
 from moe_jax.parallel import Normal
 from tests.layers import assert_close, random_layer
 from tests.parallel.meshes import (
-    DISPATCHERS,
     EXACT,
     awkward_layer,
     collectives,
@@ -155,7 +153,9 @@ def test_forward_mode_passes_through_the_gather():
 @pytest.mark.parametrize(
     ("dispatch", "axes"),
     [
-        *zip(DISPATCHERS, itertools.cycle([{}, FSDP])),
+        ("standard", {}),
+        ("prefill", FSDP),
+        ("all_gather", {}),
         (Normal(fp8=True), {"axis": ("fsdp", "expert")}),
     ],
     ids=str,

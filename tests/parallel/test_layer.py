@@ -39,7 +39,9 @@ MESHES = {
     ("dispatch", "mesh"),
     [
         *itertools.product(DISPATCHERS, ["8", "2x2x2"]),
-        *zip(DISPATCHERS, itertools.cycle(["4", "1", "2"])),
+        ("standard", "4"),
+        ("normal", "1"),
+        ("prefill", "2"),
     ],
 )
 def test_output_and_gradients_are_those_of_one_device(dispatch, mesh):

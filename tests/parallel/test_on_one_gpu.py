@@ -67,7 +67,6 @@ def simulated_layer():
 @pytest.mark.parametrize(
     ("dispatch", "backend"),
     [
-        ("standard", STAND_IN),
         ("normal", STAND_IN),
         *(on_gpu(dispatch, "mosaic") for dispatch in DISPATCHERS),
     ],

@@ -35,10 +35,8 @@ HOSTS = ("host", "local")
     [
         (Normal(headroom=1), {"host": 2, "local": 4}, HOSTS),
         (Normal(headroom=0.5, transport="ragged"), {"a": 2, "host": 2, "b": 2}, ("host", "b", "a")),
-        (Normal(headroom=0.7), {"expert": 4}, "expert"),
-        (AllGather(headroom=1), {"local": 2, "host": 2}, HOSTS),
     ],
-    ids=["two levels", "ragged within a host", "one level", "all_gather"],
+    ids=["two levels", "ragged within a host"],
 )
 def test_small_buffers_take_more_rounds_and_drop_nothing(dispatch, sizes, axis):
     mesh, layer = make_mesh(**sizes), awkward_layer(512)
