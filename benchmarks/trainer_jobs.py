@@ -14,6 +14,7 @@ from moe_jax.bench.cases import Shape
 from moe_jax.bench.layer import Batch, normal
 
 LAYERS, MICRO_BATCHES = 4, 8
+NO_ZERO_FILL = "--xla_gpu_enable_dus_accumulator_zero_init_elimination=true"
 
 
 class Job(NamedTuple):
@@ -24,6 +25,7 @@ class Job(NamedTuple):
         weights(shape): draws what `step` is given first.
         step(shape, backend, weights, batch): the timed work.
         calls: how many passes through a layer that is.
+        xla_flags: what its user would add to XLA_FLAGS.
     """
 
     over: str | None
@@ -31,9 +33,10 @@ class Job(NamedTuple):
     step: Callable[[Shape, str, PyTree, Batch], PyTree]
     backward: bool = True
     calls: int = 1
+    xla_flags: str = ""
 
 
-def _experts(shape: Shape, seed: int = 0, dtype: str = "bf16") -> Experts:
+def random_experts(shape: Shape, seed: int = 0, dtype: str = "bf16") -> Experts:
     _, hidden, inner, count, _ = shape
     return Experts(
         normal(seed, (count, 2, inner, hidden), dtype, fan_in=hidden),
@@ -49,15 +52,15 @@ def _in_out(shape: Shape, *, pair: bool) -> Experts:
 
 
 def _layers(shape: Shape) -> list[Experts]:
-    return [_experts(shape, 10 * layer) for layer in range(LAYERS)]
+    return [random_experts(shape, 10 * layer) for layer in range(LAYERS)]
 
 
 def _stack(shape: Shape) -> Experts:
     return jax.tree.map(lambda *arrays: jnp.stack(arrays), *_layers(shape))
 
 
-def _with_gradients(model: Callable[..., Array], weights: PyTree, batch: Batch) -> PyTree:
-    """y and, given dy, the gradients of x, the routing weights and the experts."""
+def with_gradients(model: Callable[..., Array], weights: PyTree, batch: Batch) -> PyTree:
+    """y and, given dy, the gradients of x, the routing weights and `weights`."""
     x, routing, dy = batch
     if dy is None:
         return model(x, routing, weights)
@@ -69,8 +72,8 @@ def _with_gradients(model: Callable[..., Array], weights: PyTree, batch: Batch) 
     return y, pull_back(dy)
 
 
-def _bare(_: Shape, backend: str, experts: Experts, batch: Batch, **options: Any) -> PyTree:
-    return _with_gradients(functools.partial(fused_moe, backend=backend, **options), experts, batch)
+def bare(_: Shape, backend: str, experts: Experts, batch: Batch, **options: Any) -> PyTree:
+    return with_gradients(functools.partial(fused_moe, backend=backend, **options), experts, batch)
 
 
 def _deep(_: Shape, backend: str, layers: Experts | list[Experts], batch: Batch) -> PyTree:
@@ -82,7 +85,7 @@ def _deep(_: Shape, backend: str, layers: Experts | list[Experts], batch: Batch)
             return functools.reduce(block, layers, x)
         return jax.lax.scan(lambda x, experts: (block(x, experts), None), x, layers)[0]
 
-    return _with_gradients(model, layers, batch)
+    return with_gradients(model, layers, batch)
 
 
 def _layer(shape: Shape, backend: str, params: dict[str, Array]) -> MoE:
@@ -93,7 +96,7 @@ def _layer(shape: Shape, backend: str, params: dict[str, Array]) -> MoE:
 
 
 def _params(shape: Shape, dtype: str) -> dict[str, Array]:
-    experts = _experts(shape, dtype=dtype)
+    experts = random_experts(shape, dtype=dtype)
     router = normal(5, (shape.experts, shape.hidden), dtype, fan_in=shape.hidden)
     return {"router": router, "w13": experts.w13, "w2": experts.w2}
 
@@ -130,24 +133,27 @@ def _accumulated(shape: Shape, backend: str, params: dict[str, Array], batch: Ba
 
 _PAIR, _JOINED = (functools.partial(_in_out, pair=pair) for pair in (True, False))
 _BF16, _FLOAT32 = (functools.partial(_params, dtype=dtype) for dtype in ("bf16", "fp32"))
-_MISH = functools.partial(_bare, activation=jax.nn.mish)
+_MISH = functools.partial(bare, activation=jax.nn.mish)
 
 # By name and tokens.
 JOBS = {
-    ("bare, training", 8192): Job(None, _experts, _bare),
-    ("bare, forward", 8192): Job(None, _experts, _bare, backward=False),
-    ("bare, forward", 16): Job(None, _experts, _bare, backward=False),
+    ("bare, training", 8192): Job(None, random_experts, bare),
+    ("bare, forward", 8192): Job(None, random_experts, bare, backward=False),
+    ("bare, forward", 16): Job(None, random_experts, bare, backward=False),
     ("unrolled, training", 8192): Job(None, _layers, _deep, calls=LAYERS),
     ("Flax, bf16 parameters", 8192): Job("bare, training", _BF16, _flax),
     ("Flax, float32 parameters", 8192): Job("bare, training", _FLOAT32, _flax),
     ("Flax, float32 sums of micro-batches", 8192): Job(
         "bare, training", _FLOAT32, _accumulated, calls=MICRO_BATCHES
     ),
-    ("in_out pair, training", 8192): Job("bare, training", _PAIR, _bare),
-    ("in_out joined, training", 8192): Job("bare, training", _JOINED, _bare),
-    ("in_out pair, forward", 16): Job("bare, forward", _PAIR, _bare, backward=False),
-    ("in_out joined, forward", 16): Job("bare, forward", _JOINED, _bare, backward=False),
-    ("mish, forward", 8192): Job("bare, forward", _experts, _MISH, backward=False),
-    ("mish, training", 8192): Job("bare, training", _experts, _MISH),
+    ("in_out pair, training", 8192): Job("bare, training", _PAIR, bare),
+    ("in_out joined, training", 8192): Job("bare, training", _JOINED, bare),
+    ("in_out pair, forward", 16): Job("bare, forward", _PAIR, bare, backward=False),
+    ("in_out joined, forward", 16): Job("bare, forward", _JOINED, bare, backward=False),
+    ("mish, forward", 8192): Job("bare, forward", random_experts, _MISH, backward=False),
+    ("mish, training", 8192): Job("bare, training", random_experts, _MISH),
     ("scan, training", 8192): Job("unrolled, training", _stack, _deep, calls=LAYERS),
+    ("scan with no zero fill, training", 8192): Job(
+        "unrolled, training", _stack, _deep, calls=LAYERS, xla_flags=NO_ZERO_FILL
+    ),
 }

@@ -1,6 +1,7 @@
-"""Time the jobs that trainers run, each over the bare bf16 layer in the same run.
+"""Time the jobs that trainers run, each over a plainer one in the same run.
 
     python -m benchmarks.trainers --out trainers.json
+    python -m benchmarks.trainers --jobs fine-tuning --out fine_tuning.json
 
 Every job is first checked against itself on the `xla` backend.
 """
@@ -15,16 +16,17 @@ from typing import Any
 import jax
 from jaxtyping import PyTree
 
-from benchmarks import turns
+from benchmarks import fine_tuning_jobs, trainer_jobs, turns
 from benchmarks.contenders import JaxContender
 from benchmarks.report import markdown_table
-from benchmarks.trainer_jobs import JOBS
 from moe_jax.bench.cases import Case, parse_shape
 from moe_jax.bench.layer import fused_moe_work
 from moe_jax.bench.output import end_on_ctrl_c, has_keys, output_argument
 from moe_jax.bench.trial import Work
 
 SHAPES = ("qwen3-30b", "olmoe", "deepseek-v3-ep8")
+SETS = {"training": trainer_jobs.JOBS, "fine-tuning": fine_tuning_jobs.JOBS}
+JOBS = trainer_jobs.JOBS | fine_tuning_jobs.JOBS
 _TOLERANCE = 3e-2  # Both sides are in bf16.
 
 Key = tuple[str, int]
@@ -47,6 +49,8 @@ def work_of(key: Key, case: Case) -> Work:
 
 
 def contender(key: Key) -> JaxContender:
+    """It is made in a process of its own, before JAX starts there."""
+    os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} {JOBS[key].xla_flags}"
     return JaxContender(functools.partial(work_of, key))
 
 
@@ -71,13 +75,14 @@ def main(argv: Sequence[str] | None = None) -> int:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     add = parser.add_argument
+    add("--jobs", choices=SETS, default="training")
     add("--shapes", nargs="+", type=parse_shape, default=list(map(parse_shape, SHAPES)))
     output = output_argument(has_keys("device", "versions", "jobs"))
     add("--out", type=output, help="a JSON file, saved after each case")
     args = parser.parse_args(argv)
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
 
-    keys = {f"{name} at {tokens}": (name, tokens) for name, tokens in JOBS}
+    keys = {f"{name} at {tokens}": (name, tokens) for name, tokens in SETS[args.jobs]}
     jobs = [
         turns.Job(
             label,

@@ -75,8 +75,9 @@ class Matmul(Protocol):
         """Rows bounds[g] to bounds[g + 1] of lhs times rhs[g]; zeros in all other rows.
 
         Bounds never fall and lie in [0, M]. rhs is [G, K, N], or with `transpose_rhs` [G, N, K].
-        A quantised rhs is always transposed, and may be [G, parts, N/parts, K]. It is for the
-        backend to round lhs as the scheme says.
+        A quantised rhs is transposed, and may be [G, parts, N/parts, K]. It is for the backend to
+        round lhs as the scheme says. Only in one of its `dgrad_schemes` does it also come without
+        `transpose_rhs`, as [G, parts, K/parts, N], and then lhs is not rounded.
         """
 
 
@@ -138,7 +139,7 @@ class Steps(Protocol):
         input_weights: Float[Array, "T k"] | None,
         keep_hidden: bool,
     ) -> tuple[Any, Float[Array, "parts n I"] | None]:
-        """The activations [n, I], in any form that `project` takes, and h = source·w13ᵀ + b13."""
+        """The activations [n, I] and h = source·w13ᵀ + b13, in any forms that the steps take."""
 
     def project(
         self,
@@ -181,7 +182,7 @@ class InPlaceSteps(Steps, Protocol):
         self,
         source: Float[Array, "_ H"],
         order: Order,
-        w2: Float[Array, "E H I"],
+        w2: Matrices,
         hidden: Float[Array, "parts n I"],
         weights: Float[Array, "T k"],
         options: Options,
@@ -202,6 +203,61 @@ class InPlaceSteps(Steps, Protocol):
 
         Those are all shapes, or all arrays to which the parts are added.
         """
+
+
+class Shrink(NamedTuple):
+    """The arguments of a `shrink` that is left to the GEMM whose rows it reads.
+
+    Attributes:
+        adapter: the one that all rows take, or A for none. None if there is only one.
+    """
+
+    factor: Float[Array, "A E own*r K"]
+    scale: float
+    adapter: Int[Array, " 1"] | None
+
+
+class LowRank(NamedTuple):
+    """LoRA's term in a GEMM: each row's `inputs` times its expert's `factor`, transposed.
+
+    The sum runs over all A adapters, so a row's inputs are zero for those that it does not take.
+    `own` is 1 if all parts have the same inputs.
+    """
+
+    inputs: Float[Array, "n A own r"] | Shrink
+    factor: Float[Array, "A E parts N r"]
+
+
+@runtime_checkable
+class LowRankSteps(InPlaceSteps, Protocol):
+    """Steps that add LoRA to their GEMMs. For others, a call with LoRA is unfused.
+
+    `up`, `project` and `hidden_gradient` also take `low_rank=`, a `LowRank`. Ranks are multiples of
+    8, and with several adapters powers of two.
+    """
+
+    def shrink(
+        self,
+        source: Any,
+        order: Order,
+        factor: Float[Array, "A E r K"],
+        scale: float,
+        is_sorted: bool,
+    ) -> Float[Array, "n A*r"]:
+        """Each row times its expert's factor of every adapter, transposed, times `scale`.
+
+        If the source `is_sorted`, it is the rows themselves, or what `up` gave with a `low_rank`.
+        """
+
+    def shrinks_in_gemm(
+        self, order: Order, matrices: Any, factor: Float[Array, "A E own*r K"], own: int
+    ) -> bool:
+        """Whether `up` or `project` by these matrices takes a `Shrink`, which spares a launch."""
+
+    def sorted_outer(
+        self, rows: Float[Array, "n N"], others: Float[Array, "n H"], order: Order
+    ) -> Float[Array, "E N H"]:
+        """`outer` of two sets of rows."""
 
 
 @runtime_checkable
@@ -257,6 +313,9 @@ class Backend:
         tuner: the same steps with a caller's tile settings.
         router: preferred to routing with XLA.
         schemes: the quantisation schemes that it takes.
+        dgrad_schemes: those of them that its backward pass reads too. `up` must then keep h, and
+            `hidden_gradient`, `project` and `matmul` take such matrices untransposed. XLA carries
+            gradients through the others.
         obstacle: says why the backend cannot do a call, or gives None.
     """
 
@@ -269,6 +328,7 @@ class Backend:
     tuner: Tuner | None = None
     router: Router | None = None
     schemes: tuple[str, ...] = ()
+    dgrad_schemes: tuple[str, ...] = ()
     obstacle: Callable[[Problem], str | None] = lambda problem: None
 
 

@@ -52,7 +52,8 @@ class Weights:
     Attributes:
         arrays: one, or a pair of floats with one part each.
         layout: "out_in" for [E, parts, N, K], which is K-major. "in_out" for [E, K, parts, N],
-            which is N-major, and never quantised.
+            which is N-major. Quantised matrices lie as they always do, [E, parts, outputs, inputs],
+            and "in_out" reads them backwards: K is parts·outputs, and N is their inputs.
         splits_k: whether a pair is the two halves of K. Otherwise it is the two parts.
     """
 
@@ -64,6 +65,8 @@ class Weights:
     def shape(self) -> tuple[int, ...]:
         """(E, parts, N, K) of the whole, whatever the layout."""
         count, *sides = self.arrays[0].shape
+        if self.is_read_backwards:
+            return count, 1, sides[2], sides[0] * sides[1]
         parts, outputs, inputs = sides if self.layout == "out_in" else (*sides[1:], sides[0])
         if self.splits_k:
             return count, parts, outputs, inputs * len(self.arrays)
@@ -71,8 +74,14 @@ class Weights:
 
     @property
     def k_spans(self) -> int:
-        """How many arrays K runs through."""
+        """How many arrays, or parts of a quantised one, K runs through."""
+        if self.is_read_backwards:
+            return self.quantized.shape[1]
         return len(self.arrays) if self.splits_k else 1
+
+    @property
+    def is_read_backwards(self) -> bool:
+        return self.layout == "in_out" and self.scheme is not None
 
     @property
     def experts(self) -> int:
@@ -94,7 +103,18 @@ class Weights:
 
     @property
     def needs_8_bit_rows(self) -> bool:
-        return self.scheme is not None and self.quantized.rounds_activations
+        is_forward = self.scheme is not None and self.layout == "out_in"
+        return is_forward and self.quantized.rounds_activations
+
+
+@dataclasses.dataclass(frozen=True)
+class AdapterWeights(Weights):
+    """LoRA's factors [A, E, r, K], read as one part whose outputs are all the adapters' ranks."""
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        adapters, count, rank, inputs = self.arrays[0].shape
+        return count, 1, adapters * rank, inputs
 
 
 def data_of(matrices: Any) -> Array:
@@ -106,11 +126,11 @@ def data_of(matrices: Any) -> Array:
 def as_weights(matrices: Any, *, transpose: bool, splits_k: bool = False) -> Weights:
     """From the protocol's [E, K, N], or with `transpose` [E, N, K], or a pair of those.
 
-    They may have an axis of parts before N already.
+    They may have an axis of parts before N already. Quantised ones have it before their outputs.
     """
 
     def with_parts(member: Matrices) -> Matrices:
-        axis = 1 if transpose else 2
+        axis = 1 if transpose or scheme_of(member) else 2
         return (
             member if member.ndim == 4 else jax.tree.map(lambda a: jnp.expand_dims(a, axis), member)
         )

@@ -88,8 +88,10 @@ def _switch_loss(
 ) -> Float[Array, ""]:
     num_experts = token_shares.shape[-1]
     counts = count_slots(ids, num_experts).astype(jnp.float32)
-    load = jax.lax.broadcast_to_rank(counts / jnp.maximum(counts.sum(), 1), token_shares.ndim)
-    return num_experts * _mean_where((token_shares * load).sum(axis=-1), real)
+    # With the tokens summed last, XLA makes one slow kernel of that and the loss's derivative.
+    totals = jnp.where(real[..., None], token_shares, 0).sum(axis=tuple(range(real.ndim)))
+    pairs = jnp.maximum(counts.sum(), 1) * jnp.maximum(real.sum(dtype=jnp.float32), 1)
+    return num_experts * (counts * totals).sum() / pairs
 
 
 def _mean_where(values: Float[Array, "*shape"], counted: Bool[Array, "*shape"]) -> Array:

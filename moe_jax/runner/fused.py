@@ -134,9 +134,8 @@ def _run(
             return jnp.zeros_like(x, shape=shape)
         check_row_count(routing.ids.size)
         x, routing = jax.tree.map(lambda a: a.reshape(math.prod(leading), -1), (x, routing))
-        adapted = lora, None if adapter_ids is None else adapter_ids.ravel()
-        y = _on_device(Inputs(x, routing, experts), adapted, options, selected, fuse, tiles)
-        return y.reshape(shape)
+        inputs = Inputs(x, routing, experts, lora, jax.tree.map(jnp.ravel, adapter_ids))
+        return _on_device(inputs, options, selected, fuse, tiles).reshape(shape)
 
     experts = cast_matrices(experts, x.dtype)
     ids = (
@@ -152,15 +151,11 @@ def _run(
 
 
 def _on_device(
-    inputs: Inputs,
-    adapted: tuple[LoRA | None, Int[Array, " T"] | None],
-    options: Options,
-    selected: Selected,
-    fuse: bool,
-    tiles: TileSettings,
+    inputs: Inputs, options: Options, selected: Selected, fuse: bool, tiles: TileSettings
 ) -> Array:
     """One device's tokens, on the best path that the backend has."""
-    (x, routing, experts), backend, gated = inputs, selected.backend, options.activation.gated
+    x, routing, experts, *adapted = inputs
+    backend, gated = selected.backend, options.activation.gated
 
     def unfused() -> Array:
         parts = in_parts(experts, gated=gated)
@@ -174,11 +169,10 @@ def _on_device(
     if isinstance(experts.w2, TrainedArray):
         # The fused passes know no masters. They give the served bits, and the other path the slope.
         codes = inputs._replace(experts=map_matrices(without_master, experts))
-        frozen = jax.lax.stop_gradient((codes, adapted))
-        return straight_through(unfused(), _on_device(*frozen, options, selected, fuse, tiles))
-    assert adapted[0] is None  # `why_lora_is_unfused` lets no LoRA through to a backend's steps.
+        frozen = jax.lax.stop_gradient(codes)
+        return straight_through(unfused(), _on_device(frozen, options, selected, fuse, tiles))
     if (steps := steps_for(backend, tiles, inputs, options)) is not None:
-        return fused_layer(steps, selected.fallback, inputs, options)
+        return fused_layer(steps, selected, inputs, options)
     assert backend.layer is not None
     form = in_parts if backend == XLA else in_standard_form
     return backend.layer(x, routing, form(map_matrices(as_cast, experts), gated=gated), options)

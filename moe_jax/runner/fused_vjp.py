@@ -12,14 +12,17 @@ from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 from jaxtyping import Array
 
 from moe_jax.backends.base import InPlaceSteps, Options, Steps
-from moe_jax.backends.xla import xla_layer
+from moe_jax.backends.xla import XLA, xla_layer
 from moe_jax.experts import Experts, copies_of, in_parts, in_standard_form, masters_of
 from moe_jax.quant.schemes import is_per_tensor
 from moe_jax.routing.record import Routing
 from moe_jax.runner import passes
 from moe_jax.runner.accumulation import lend_sums
+from moe_jax.runner.fused_lora import as_steps_take
 from moe_jax.runner.kernel_call import call_kernels, reverse_mode_only
 from moe_jax.runner.passes import Inputs, Saved, Sum
+from moe_jax.runner.registry import Selected
+from moe_jax.runner.unfused import unfused_layer
 
 Trained = dict[str, Any]  # What gets the gradient of "w13" and of "w2": an array, or a pair.
 
@@ -32,15 +35,15 @@ class _Residuals:
     wanted: frozenset[str] = dataclasses.field(metadata={"static": True})
 
 
-def fused_layer(steps: Steps, fallback: bool, inputs: Inputs, options: Options) -> Array:
-    """With `fallback`, XLA stands in for both passes where they are compiled for no GPU.
+def fused_layer(steps: Steps, selected: Selected, inputs: Inputs, options: Options) -> Array:
+    """If `selected.fallback`, XLA stands in for both passes where they are compiled for no GPU.
 
     The matrices come as the caller gave them, and are reshaped only inside the passes. So what is
     saved is the caller's own array, which a `scan` over layers need not stack a second time.
     """
-    run, gated = functools.partial(call_kernels, fallback), options.activation.gated
-    # Kernels read quantised matrices along one axis only, so XLA carries gradients through them.
-    has_backward, in_place = inputs.experts.scheme is None, isinstance(steps, InPlaceSteps)
+    run, gated = functools.partial(call_kernels, selected.fallback), options.activation.gated
+    scheme, in_place = inputs.experts.scheme, isinstance(steps, InPlaceSteps)
+    has_backward = scheme in (None, *selected.backend.dgrad_schemes)
 
     def shaped(inputs: Inputs) -> Inputs:
         return inputs._replace(experts=in_parts(inputs.experts, gated=gated))
@@ -49,7 +52,11 @@ def fused_layer(steps: Steps, fallback: bool, inputs: Inputs, options: Options) 
         return passes.forward(steps, options, keep_hidden, shaped(inputs))
 
     def by_xla(inputs: Inputs) -> Array:
-        return xla_layer(*shaped(inputs), options)
+        x, routing, experts, lora, adapter_ids = shaped(inputs)
+        if lora is None:
+            return xla_layer(x, routing, experts, options)
+        lora = jax.tree.map(lambda factor: factor[0], lora) if adapter_ids is None else lora
+        return unfused_layer(Selected(XLA), x, routing, experts, options, lora, adapter_ids)
 
     def forward_by_xla(inputs: Inputs) -> tuple[Array, Saved]:
         unused = jax.eval_shape(functools.partial(forward, has_backward), inputs)[1]
@@ -61,8 +68,8 @@ def fused_layer(steps: Steps, fallback: bool, inputs: Inputs, options: Options) 
     def train(primals: Any, trained: Any) -> tuple[tuple[Array, Trained], _Residuals]:
         wanted = _perturbed(_by_name(primals) | trained)
         inputs, trained = custom_vjp_primal_tree_values((primals, trained))
-        y, (order, hidden) = run(functools.partial(forward, has_backward), forward_by_xla, inputs)
-        saved = Saved(_named(order, "moe_plan"), _named(hidden, "moe_hidden"))
+        y, (order, *rows) = run(functools.partial(forward, has_backward), forward_by_xla, inputs)
+        saved = Saved(_named(order, "moe_plan"), *_named(rows, "moe_hidden"))
         return (y, trained), _Residuals(inputs, saved, wanted)
 
     def pull_back(residuals: _Residuals, cotangents: Any) -> tuple[Inputs, Trained]:
@@ -87,23 +94,26 @@ def fused_layer(steps: Steps, fallback: bool, inputs: Inputs, options: Options) 
         grad: Any = (run(kernels, spare, *arguments) if has_backward else spare(*arguments)).get
         only_read: Any = None  # The matrices' gradients go to `trained`.
         dexperts = Experts(only_read, only_read, grad("b13"), grad("b2"), layout=layout)
-        dinputs = Inputs(grad("x"), Routing(grad("ids"), grad("weights")), dexperts)
+        dinputs = Inputs(grad("x"), Routing(grad("ids"), grad("weights")), dexperts, grad("lora"))
         return dinputs, {name: grad(name) for name in returned}
 
     experts = inputs.experts if in_place else in_standard_form(inputs.experts, gated=gated)
     experts = dataclasses.replace(experts, b13=in_parts(experts, gated=gated).b13)
     masters, layout = masters_of(experts), experts.layout
-    trained = {"w13": masters.w13, "w2": masters.w2} if has_backward else {}
+    trained = {"w13": masters.w13, "w2": masters.w2} if scheme is None else {}
     layer = jax.custom_vjp(lambda inputs, trained: (_merging_under_vmap(infer)(inputs), trained))
     layer.defvjp(train, pull_back, symbolic_zeros=True)
-    y, returned = layer(*reverse_mode_only((inputs._replace(experts=copies_of(experts)), trained)))
+    inputs = inputs._replace(
+        experts=copies_of(experts), lora=inputs.lora and as_steps_take(inputs.lora)
+    )
+    y, returned = layer(*reverse_mode_only((inputs, trained)))
     return lend_sums(y, returned, trained) if in_place else y
 
 
 def _by_name(inputs: Inputs) -> dict[str, Any]:
-    x, routing, experts = inputs
-    matrices = {} if experts.scheme else {"w13": experts.w13, "w2": experts.w2}
-    return {"x": x, "weights": routing.weights, "b13": experts.b13, "b2": experts.b2, **matrices}
+    x, routing, experts, lora, _ = inputs
+    named = {"x": x, "weights": routing.weights, "b13": experts.b13, "b2": experts.b2, "lora": lora}
+    return named if experts.scheme else named | {"w13": experts.w13, "w2": experts.w2}
 
 
 def _perturbed(primals: dict[str, Any]) -> frozenset[str]:
@@ -124,15 +134,16 @@ def _merging_under_vmap(infer: Callable[[Inputs], Array]) -> Callable[[Inputs], 
     def rule(size: int, batched: list[Any], inputs: Inputs) -> tuple[Array, bool]:
         (flags,) = batched
         shares_scale = is_per_tensor(inputs.experts.scheme)  # Among all the tokens of a call.
-        if any(jax.tree.leaves(flags.experts)) or shares_scale:
+        if any(jax.tree.leaves((flags.experts, flags.lora))) or shares_scale:
             axes = jax.tree.map(lambda flag: 0 if flag else None, flags)
             return jax.vmap(infer, [axes])(inputs), True
 
         def merged(array: Array, flag: bool) -> Array:
             return jnp.concatenate(array if flag else jax.lax.broadcast(array, (size,)))
 
-        x, routing = jax.tree.map(merged, inputs[:2], flags[:2])
-        y = wrapped(Inputs(x, routing, inputs.experts))
+        per_token = [(it.x, it.routing, it.adapter_ids) for it in (inputs, flags)]
+        x, routing, adapter_ids = jax.tree.map(merged, *per_token)
+        y = wrapped(inputs._replace(x=x, routing=routing, adapter_ids=adapter_ids))
         return y.reshape(size, -1, *y.shape[1:]), True
 
     return wrapped

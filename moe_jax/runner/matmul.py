@@ -53,11 +53,20 @@ def differentiable_matmul(
         )
         return jax.vjp(matmul, zeros)[1](right)[0].astype(dweight_dtype)
 
+    def dgrad_by_xla(dout: Array, rhs: QuantizedArray, bounds: Array, lhs: Array) -> Array:
+        matmul = functools.partial(by_xla, rhs=rhs, bounds=bounds, **settings)
+        return jax.vjp(matmul, lhs)[1](dout)[0]
+
+    def dgrad(dout: Array, rhs: QuantizedArray, bounds: Array, lhs: Array) -> Array:
+        options: Any = {"transpose_rhs": False, "dtype": lhs.dtype, "precision": precision}
+        return backend.matmul(dout.astype(lhs.dtype), rhs, bounds, **options)
+
     def backward(saved: tuple[Array, Matrices, Array], dout: Array) -> tuple[Any, ...]:
         lhs, rhs, bounds = saved
-        if isinstance(rhs, QuantizedArray):  # Kernels read these along one axis only.
-            matmul = functools.partial(by_xla, rhs=rhs, bounds=bounds, **settings)
-            return jax.vjp(matmul, lhs)[1](dout)[0], None, None, None
+        if isinstance(rhs, QuantizedArray):
+            has_kernel, operands = rhs.scheme in backend.dgrad_schemes, (dout, rhs, bounds, lhs)
+            dlhs = run(dgrad, dgrad_by_xla, *operands) if has_kernel else dgrad_by_xla(*operands)
+            return dlhs, None, None, None
         dout = dout.astype(lhs.dtype)
         dlhs = product((dout, rhs, bounds), transpose_rhs=not transpose_rhs, dtype=lhs.dtype)
         factors = (dout, lhs) if transpose_rhs else (lhs, dout)

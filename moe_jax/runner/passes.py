@@ -10,16 +10,26 @@ With dY gathered by slot and w the slot's weight, the backward pass is
 
 import dataclasses
 import functools
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
-from moe_jax.backends.base import Combiner, InPlaceSteps, Options, Order, Steps
+from moe_jax.backends.base import (
+    Combiner,
+    InPlaceSteps,
+    LowRank,
+    LowRankSteps,
+    Options,
+    Order,
+    Steps,
+)
 from moe_jax.experts import Experts, is_pair
+from moe_jax.lora import LoRA
 from moe_jax.plan import collect, take_rows
 from moe_jax.routing.record import Routing, checked_ids
+from moe_jax.runner.fused_lora import Adapter
 
 _NARROWEST = 8  # The fewest columns that a step takes.
 
@@ -28,11 +38,14 @@ class Inputs(NamedTuple):
     x: Float[Array, "T H"]
     routing: Routing
     experts: Experts
+    lora: LoRA | None = None  # `as_steps_take` it.
+    adapter_ids: Int[Array, " T"] | None = None
 
 
 class Saved(NamedTuple):
     order: Order
-    hidden: Float[Array, "parts n I"] | None
+    hidden: Any  # h [parts, n, I] as `up` gave it, or None.
+    shrunk: tuple[Array, ...] = ()  # With LoRA, each GEMM's t.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,12 +65,20 @@ class Sum:
 def forward(
     steps: Steps, options: Options, keep_hidden: bool, inputs: Inputs
 ) -> tuple[Array, Saved]:
-    x, routing, experts = inputs
+    x, routing, experts, lora, adapter_ids = inputs
     before, after = (routing.weights, None) if options.weight_on_input else (None, routing.weights)
     order = steps.sort(routing.ids, experts)
-    a, hidden = steps.up(x, order, experts, options.activation, before, keep_hidden)
-    answers = steps.project(a, order, experts.w2, experts.b2, experts.layout == "out_in")
-    return _collect(steps, answers, order, after, options.combine), Saved(order, hidden)
+    adapter = lora and Adapter(cast(LowRankSteps, steps), order, lora, adapter_ids)
+
+    up = adapter and adapter.forward(0, x, experts.w13, keep_hidden)
+    a, hidden = steps.up(x, order, experts, options.activation, before, keep_hidden, **_with(up))
+    down, is_out_in = (
+        adapter and adapter.forward(1, a, experts.w2, keep_hidden),
+        experts.layout == "out_in",
+    )
+    answers = steps.project(a, order, experts.w2, experts.b2, is_out_in, **_with(down))
+    saved = Saved(order, hidden, tuple(term.inputs for term in (up, down) if term and keep_hidden))
+    return _collect(steps, answers, order, after, options.combine), saved
 
 
 def backward(
@@ -69,23 +90,46 @@ def backward(
     dy: Float[Array, "T *k H"],
     sums: dict[str, Any],
 ) -> dict[str, Any]:
-    """The `wanted` gradients, out of x, weights, w13, w2, b13 and b2. The rest cost nothing.
+    """The `wanted` gradients, out of x, weights, w13, w2, b13, b2 and lora. Others cost nothing.
 
     `sums` has a `Sum` for "w2", and one or a pair for "w13".
     """
-    (x, routing, experts), (order, hidden) = inputs, saved
+    (x, routing, experts, lora, adapter_ids), (order, hidden, shrunk) = inputs, saved
     assert hidden is not None
     source, is_in_out = dy.reshape(-1, x.shape[1]), experts.layout == "in_out"
     layout: dict[str, Any] = {"transpose": True} if is_in_out else {}  # Other steps know of none.
+    adapter = lora and Adapter(cast(LowRankSteps, steps), order, lora, adapter_ids)
+
+    down, keep_scaled = adapter and adapter.dgrad(1, source), bool(wanted & {"w2", "lora"})
     dh, dweight, scaled = steps.hidden_gradient(
-        source, order, experts.w2, hidden, routing.weights, options, "w2" in wanted, **layout
+        source,
+        order,
+        experts.w2,
+        hidden,
+        routing.weights,
+        options,
+        keep_scaled,
+        **layout | _with(down),
     )
+    up = adapter and adapter.dgrad(0, dh)
+
+    def weighted(rows: Array) -> Array:
+        """Rows that stand for the second GEMM's input, times any weight on its output."""
+        if options.weight_on_input:
+            return rows
+        weights = take_rows(routing.weights.ravel(), order.row_slots)
+        return (
+            rows.T.astype(jnp.float32) * jax.lax.broadcast_to_rank(weights, rows.ndim)
+        ).T.astype(x.dtype)
 
     grads: dict[str, Any] = {}
+    if "lora" in wanted and adapter and up and down and scaled is not None:
+        ts, us = (shrunk[0], weighted(shrunk[1])), (up.inputs, down.inputs)
+        grads["lora"] = adapter.wgrad(ts, us, x, dh, scaled, source)
     if "x" in wanted:
         w13, sides = experts.w13, (x.shape[1], -1) if is_in_out else (-1, x.shape[1])
-        matrices = w13 if is_pair(w13) else w13.reshape(len(w13), *sides)
-        rows = steps.project(dh, order, matrices, None, transpose=is_in_out)
+        matrices = w13 if is_pair(w13) or experts.scheme else w13.reshape(len(w13), *sides)
+        rows = steps.project(dh, order, matrices, None, transpose=is_in_out, **_with(up))
         grads["x"] = _collect(steps, rows, order, None, combine=True)
     if "weights" in wanted:
         grads["weights"] = take_rows(dweight, order.slot_rows)
@@ -93,7 +137,7 @@ def backward(
             grads["weights"] += _bias_term(dy, routing, experts.b2)
     if "w13" in wanted:
         grads["w13"] = _wgrad(steps, dh, x, order, is_in_out, sums["w13"])
-    if scaled is not None:
+    if "w2" in wanted and scaled is not None:
         grads["w2"] = _wgrad(steps, scaled, source, order, not is_in_out, sums["w2"])
     # A bias is the weight of an input that is always one, or w for a weighted b2.
     if "b13" in wanted and experts.b13 is not None:
@@ -102,12 +146,15 @@ def backward(
         )
         grads["b13"] = totals[..., 0].reshape(experts.b13.shape).astype(experts.b13.dtype)
     if "b2" in wanted and experts.b2 is not None:
-        factors = jnp.ones_like(x, shape=(len(dh), _NARROWEST))
-        if not options.weight_on_input:
-            factors *= take_rows(routing.weights.ravel(), order.row_slots)[:, None].astype(x.dtype)
+        factors = weighted(jnp.ones_like(x, shape=(len(dh), _NARROWEST)))
         totals = steps.outer(factors, source, order, transpose=False)
         grads["b2"] = totals[:, 0].astype(experts.b2.dtype)
     return grads
+
+
+def _with(term: LowRank | None) -> dict[str, Any]:
+    """The keyword for `LowRankSteps`, which other steps do not know."""
+    return {} if term is None else {"low_rank": term}
 
 
 def _wgrad(

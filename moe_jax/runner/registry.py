@@ -11,7 +11,7 @@ from jaxtyping import Array
 
 from moe_jax.activation import Activation, ActivationLike, as_activation
 from moe_jax.backends import mosaic, triton
-from moe_jax.backends.base import Backend, InPlaceSteps, Problem
+from moe_jax.backends.base import Backend, InPlaceSteps, LowRankSteps, Problem
 from moe_jax.backends.reference import REFERENCE
 from moe_jax.backends.xla import XLA
 from moe_jax.device import Device, device_of
@@ -24,7 +24,8 @@ from moe_jax.experts import (
     sizes_of,
 )
 from moe_jax.formula import NoFormula, formula_of
-from moe_jax.lora import LoRA, check_lora
+from moe_jax.lora import LoRA, check_lora, count_adapters
+from moe_jax.runner.fused_lora import MOST_RANKS, padded_rank
 
 _BACKENDS: dict[str, Callable[[], Backend]] = {
     "mosaic": mosaic.load,
@@ -95,7 +96,12 @@ def why_lora_is_unfused(backend: Backend, lora: LoRA | None) -> str | None:
     """Why the backend's fused path cannot add these updates, or None."""
     if lora is None or backend == REFERENCE:
         return None
-    return "LoRA's products run as GEMMs of their own"
+    if not isinstance(backend.steps, LowRankSteps):
+        return "LoRA's products run as GEMMs of their own"
+    adapters, rank = count_adapters(lora) or 1, max(lora.up_b.shape[-1], lora.down_b.shape[-1])
+    if adapters > 1 and adapters * padded_rank(rank, adapters) > MOST_RANKS:
+        return f"{adapters} adapters of rank {rank} are more than the {MOST_RANKS} ranks of a fused call"
+    return None
 
 
 def why_unfused(backend: Backend, activation: Activation) -> str | None:

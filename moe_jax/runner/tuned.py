@@ -45,7 +45,7 @@ def steps_for(
     if tiles is None or backend.tuner is None:
         return backend.steps
     if isinstance(tiles, Tuning):
-        x, routing, experts = inputs
+        x, routing, experts, *_ = inputs
         workload = workload_of(x, experts, backend.name, gated=options.activation.gated)
         tiles = tiling_for(tiles, workload, *routing.ids.shape)
     return backend.tuner.steps(tiles)

@@ -79,6 +79,27 @@ def test_one_token_and_the_unfused_path(backend, dtype, tokens, fuse):
     assert_conforms(layer, lora, backend=backend, fuse=fuse)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("rank", "own", "adapters"), [(16, False, None), ((32, 3), True, 3), (40, False, None)], ids=str
+)
+def test_on_mosaic_a_token_gets_the_same_bits_in_any_batch(rank, own, adapters):
+    """In the small batches the GEMMs compute LoRA's first product themselves."""
+    x, routing, experts = random_layer(400, 520, 328, 8, 2, dtype="bfloat16")
+    routing.ids[0, 1] = -1
+    lora = random_lora(experts, rank, own=own, adapters=adapters, dtype="bfloat16")
+    ids = np.arange(400, dtype=np.int32) % 4 - 1 if adapters else None
+
+    def run(tokens, function=fused_moe):
+        x_, routing_, ids_ = jax.tree.map(lambda array: array[tokens], (x, routing, ids))
+        return function(x_, routing_, experts, lora=lora, adapter_ids=ids_, backend="mosaic")
+
+    whole = run(slice(None))
+    assert_close(whole, run(slice(None), by_merging), 1e-2)
+    for tokens in (slice(0, 1), slice(3, 4), slice(0, 9)):
+        assert_close(run(tokens), whole[tokens], 0)
+
+
 def many_adapters(dtype):
     """Expert 4 and adapter 2 are idle, and the last tokens are routed nowhere."""
     layer = random_layer((2, 31), 72, 40, dtype=dtype, bias=True)
@@ -102,13 +123,16 @@ def test_each_token_takes_its_own_adapter(backend, dtype):
 
 
 @backends(XLA, REFERENCE)
-def test_nans_that_no_slot_uses_have_no_effect(backend, dtype):
+@pytest.mark.parametrize("fuse", [True, False])
+def test_nans_that_no_slot_uses_have_no_effect(backend, dtype, fuse):
     clean = many_adapters(dtype)
     layer, lora, adapter_ids = jax.tree.map(np.copy, clean)
     layer.x[1, 25:] = np.nan
     for factor in jax.tree.leaves(lora):
-        factor[2] = factor[:, 4] = np.nan
-    options = {"backend": backend, "fuse": True, **RARE_OPTIONS}
+        factor[:, 4] = np.nan
+        if not fuse or backend in ("xla", "reference"):  # Kernels multiply its b by zero.
+            factor[2] = np.nan
+    options = {"backend": backend, "fuse": fuse, **RARE_OPTIONS}
 
     got = with_lora_gradients(fused_moe, layer, lora, adapter_ids, **options)
 

@@ -85,10 +85,14 @@ def uneven_layer(*shape, **options):
     return Layer((x * by_token).astype(x.dtype), routing, experts)
 
 
-def assert_matches_reference(layer, name, backend, **options):
+def skip_unless_it_reads(backend, name):
     skip_without_fp8(backend, name)
     if name.split()[0] not in backend_named(backend).schemes:
         pytest.skip(f"{backend} has no kernels for {name}")
+
+
+def assert_matches_reference(layer, name, backend, **options):
+    skip_unless_it_reads(backend, name)
     layer = quantized(layer, name)
     got = fused_moe(*layer, backend=backend, **options)
     options |= {"backend": "reference", "fuse": True}
@@ -279,6 +283,52 @@ def test_gradients_reach_tokens_routing_weights_and_biases(backend, dtype, fuse,
     assert_close(gradients(experts, x, backend=backend, fuse=fuse), expected, 2e-2)
 
 
+@pytest.mark.parametrize(
+    ("backend", "dtype"), [on_gpu("mosaic", "bfloat16"), on_triton("triton", "bfloat16")]
+)
+@pytest.mark.parametrize("name", FORMATS)
+def test_the_backward_pass_reads_every_format(backend, dtype, name):
+    assert_dx_matches_reference(uneven_layer(300, 328, 200, 3, 2, dtype=dtype), name, backend)
+
+
+@pytest.mark.parametrize("backend", [on_gpu("mosaic"), on_triton("triton")])
+@pytest.mark.parametrize(
+    ("name", "sizes", "dtype", "activation"),
+    [
+        ("fp8_block", (9000, 1160, 1032, 4, 2), "bfloat16", "silu"),
+        ("int4_w4a16 g32 zeros", (9000, 1160, 1032, 4, 2), "bfloat16", "silu"),
+        ("fp8_block", (1, 264, 392), "float16", "plain_relu2"),
+        ("mxfp4", (1, 264, 392), "float16", "silu"),
+    ],
+)
+def test_the_backward_pass_of_large_batches_and_of_one_token(
+    backend, name, sizes, dtype, activation
+):
+    activation = ACTIVATIONS[activation]
+    layer = random_layer(*sizes, dtype=dtype, gated=activation.gated)
+    layer.routing.ids[0, 0] = -1
+    assert_dx_matches_reference(layer, name, backend, activation=activation)
+
+
+def assert_dx_matches_reference(layer, name, backend, **options):
+    skip_unless_it_reads(backend, name)
+    x, routing, experts = quantized(layer, name)
+
+    @functools.partial(jax.jit, static_argnums=2)
+    def gradients(x, experts, backend):
+        def run(x, weights):
+            return fused_moe(x, Routing(routing.ids, weights), experts, backend=backend, **options)
+
+        y, pull_back = jax.vjp(run, x, routing.weights)
+        return y, pull_back(normal(7, y.shape, "bfloat16").astype(y.dtype))
+
+    y, (dx, dweights) = gradients(x, experts, backend)
+
+    expected_y, expected = gradients(in_float32(x), experts, "reference")
+    assert_close((y, dweights), (expected_y, expected[1]), 3e-2 if name in ROUNDING else 1e-2)
+    assert_close(dx, expected[0], 2e-2)
+
+
 @pytest.mark.parametrize("backend", ["reference", "xla"])
 @pytest.mark.parametrize("name", ["fp8_tensor", "int4_w4a16"])
 def test_no_backend_expands_all_the_experts(backend, name):
@@ -311,7 +361,6 @@ def test_a_backend_is_not_given_matrices_that_it_would_misread():
     for experts, backend, complaint in [
         (quantized(layer, "fp8_block").experts, STAND_IN, "fp8_block weights"),
         (Experts(plain.w13, int4.w2), STAND_IN, "int4_w4a16 weights"),
-        (Experts(int4.w13, quantized(layer, "nvfp4").experts.w2), "triton", "nvfp4 weights"),
         (Experts(int4.w13, ordered), "triton", "groups in activation order"),
     ]:
         with pytest.raises(ValueError, match=f"it takes no {complaint}"):

@@ -35,6 +35,7 @@ def load() -> Backend:
         tuner=steps.MosaicTuner(),
         router=steps.MosaicRouter(),
         schemes=KERNEL_SCHEMES,
+        dgrad_schemes=KERNEL_SCHEMES,
         obstacle=_obstacle,
     )
 

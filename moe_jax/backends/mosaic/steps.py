@@ -6,19 +6,20 @@ Steps.project          sm90/kernels/forward.py: gemm
 Steps.combine          permute/combine.py
 Steps.hidden_gradient  sm90/kernels/dgrad.py
 Steps.outer, wgrad     sm90/kernels/wgrad.py
+Steps.shrink           sm90/kernels/forward.py: gemm, with sm90/low_rank.py for the other half of LoRA
 """
 
 import dataclasses
 import itertools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from moe_jax.activation import Activation
-from moe_jax.backends.base import HiddenGradient, Options, Order, Problem
+from moe_jax.backends.base import HiddenGradient, LowRank, Options, Order, Problem
 from moe_jax.backends.mosaic import fallbacks
 from moe_jax.backends.mosaic.permute import scatter
 from moe_jax.backends.mosaic.permute.sort import leave_unsorted
@@ -29,6 +30,7 @@ from moe_jax.backends.mosaic.sm90.gemm import gathers_by_tma
 from moe_jax.backends.mosaic.sm90.kernels import forward, forward_blockwise
 from moe_jax.backends.mosaic.sm90.kernels.dgrad import TALLEST, dgrad_act
 from moe_jax.backends.mosaic.sm90.kernels.wgrad import wgrad
+from moe_jax.backends.mosaic.sm90.low_rank import can_shrink
 from moe_jax.backends.mosaic.sm90.mainloop import Mainloop, operand_dtype
 from moe_jax.backends.mosaic.sm90.mainloops.blockwise import BlockwiseMainloop
 from moe_jax.backends.mosaic.sm90.mainloops.formats import (
@@ -37,8 +39,8 @@ from moe_jax.backends.mosaic.sm90.mainloops.formats import (
     make_mainloop,
     widths_of,
 )
-from moe_jax.backends.operands import Rows, Weights, as_weights, wgrad_type
-from moe_jax.experts import Experts, Matrices
+from moe_jax.backends.operands import AdapterWeights, Rows, Weights, as_weights, wgrad_type
+from moe_jax.experts import Experts, Matrices, scheme_of
 from moe_jax.plan import is_grouped, take_rows
 from moe_jax.quant.rows import QuantizedRows
 from moe_jax.tiling import Tiling
@@ -47,10 +49,18 @@ from moe_jax.tiling import Tiling
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class _Quantized:
-    """Activations that the first GEMM has quantised, and the dtype that they stand for."""
+    """Activations in the 8 bits that the second GEMM takes, and the dtype that they stand for."""
 
     rows: QuantizedRows
+    unrounded: Array | None  # For LoRA.
     dtype: jnp.dtype = dataclasses.field(metadata={"static": True})
+
+
+class _Hidden(NamedTuple):
+    """What the backward pass gets where the activations were quantised."""
+
+    h: Float[Array, "parts n I"]
+    scales: Float[Array, "n G"]  # The activations'.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,7 +89,8 @@ class MosaicSteps:
         activation: Activation,
         input_weights: Array | None,
         keep_hidden: bool,
-    ) -> tuple[Array | _Quantized, Array | None]:
+        low_rank: LowRank | None = None,
+    ) -> tuple[Array | _Quantized, Any]:
         w13 = as_weights(experts.w13, transpose=experts.layout == "out_in")
         schedule = order.schedule
         slot_weights = None if input_weights is None else input_weights.ravel()
@@ -93,12 +104,21 @@ class MosaicSteps:
         rows = fallbacks.sorted_copy(rows, order) if presorts else rows
 
         features = self.tiling.up_features
-        mainloop = make_mainloop(rows, w13, schedule, source.dtype, features, activates=True)
+        mainloop = make_mainloop(
+            rows, w13, schedule, source.dtype, features, activates=True, low_rank=low_rank
+        )
         w2 = worth_prefetching(experts.w2, rows.size, schedule.height)
+        settings, is_adapted = (experts.b13, activation, keep_hidden, w2), low_rank is not None
         if isinstance(mainloop, BlockwiseMainloop):
-            quantized = forward_blockwise.gemm_act(mainloop, experts.b13, activation, w2)
-            return _Quantized(quantized, source.dtype), None
-        return forward.gemm_act(mainloop, experts.b13, activation, keep_hidden, w2)
+            rounded, a, hidden = forward_blockwise.gemm_act(mainloop, *settings, is_adapted)
+        else:
+            a, hidden = forward.gemm_act(mainloop, *settings)
+            if not w13.needs_8_bit_rows:
+                return a, hidden
+            is_used = take_rows(order.is_routed.ravel(), order.row_slots)
+            rounded = fallbacks.quantize(a, as_weights(experts.w2, transpose=True), is_used)
+        kept = None if hidden is None else _Hidden(hidden, rounded.scales)
+        return _Quantized(rounded, a if is_adapted else None, source.dtype), kept
 
     def project(
         self,
@@ -107,33 +127,39 @@ class MosaicSteps:
         matrices: Matrices,
         bias: Array | None,
         transpose: bool,
+        low_rank: LowRank | None = None,
     ) -> Array:
         weights = as_weights(matrices, transpose=transpose, splits_k=True)
-        features = self.tiling.down_features
-        is_used = take_rows(order.is_routed.ravel(), order.row_slots)
-        source = rows.rows if isinstance(rows, _Quantized) else _operand(rows, weights, is_used)
-        mainloop = make_mainloop(Rows(source), weights, order.schedule, rows.dtype, features)
+        # The tuner times only the widths of the forward pass's mainloop.
+        features = None if weights.is_read_backwards else self.tiling.down_features
+        source = rows.rows if isinstance(rows, _Quantized) else rows
+        mainloop = make_mainloop(
+            Rows(source), weights, order.schedule, rows.dtype, features, low_rank=low_rank
+        )
         return _gemm(mainloop, None if bias is None else bias[:, None])
 
     def hidden_gradient(
         self,
         source: Array,
         order: Order,
-        w2: Array,
-        hidden: Array,
+        w2: Matrices,
+        hidden: Array | _Hidden,
         weights: Array,
         options: Options,
         keep_scaled: bool,
         transpose: bool = False,
+        low_rank: LowRank | None = None,
     ) -> HiddenGradient:
         schedule = order.schedule
+        hidden, scales = hidden if isinstance(hidden, _Hidden) else (hidden, None)
         if schedule.height > TALLEST:
             schedule = make_schedule(order.bounds, len(order.row_slots), TALLEST)
         rows = Rows(source, order.row_slots, weights.ravel())
         if scatter.pays(order, hidden.shape[2], gathers_by_tma=True):
             rows = fallbacks.sorted_copy(rows, order)
-        mainloop = make_mainloop(rows, as_weights(w2, transpose=transpose), schedule, source.dtype)
-        return dgrad_act(mainloop, hidden, options, keep_scaled)
+        matrices = as_weights(w2, transpose=transpose)
+        mainloop = make_mainloop(rows, matrices, schedule, source.dtype, low_rank=low_rank)
+        return dgrad_act(mainloop, hidden, scales, options, keep_scaled)
 
     def outer(self, rows: Array, source: Array, order: Order, transpose: bool) -> Array:
         out = wgrad_type(len(order.bounds) - 1, rows, source, transpose)
@@ -150,6 +176,23 @@ class MosaicSteps:
         if scatter.pays(order, rows.shape[1], gathers_by_tma=False):
             other = fallbacks.sorted_copy(other, order)
         return wgrad(rows, other, order.bounds, transpose, outs)
+
+    def shrink(
+        self, source: Any, order: Order, factor: Array, scale: float, is_sorted: bool
+    ) -> Array:
+        values = source.unrounded if isinstance(source, _Quantized) else source
+        rows = Rows(values, None if is_sorted else order.row_slots)
+        weights = AdapterWeights((factor,), "out_in")
+        mainloop = make_mainloop(rows, weights, order.schedule, factor.dtype)
+        return forward.gemm(mainloop, None, scale=scale, name="shrink")
+
+    def shrinks_in_gemm(self, order: Order, matrices: Any, factor: Array, own: int) -> bool:
+        return scheme_of(matrices) is None and can_shrink(order.schedule.height, factor, own)
+
+    def sorted_outer(self, rows: Array, others: Array, order: Order) -> Array:
+        if isinstance(order.schedule, SlotSchedule):  # Each row is its slot's.
+            return self.outer(rows, others, order, transpose=False)
+        return weight_gradient(rows, others, order.bounds, precision=None)
 
 
 class MosaicTuner:

@@ -46,6 +46,7 @@ class InOut:
 class Buffer:
     shape: tuple[int, ...]
     dtype: DTypeLike
+    transforms: tuple[Any, ...] = ()
 
     @property
     def nbytes(self) -> int:
@@ -120,4 +121,4 @@ def _default_numerics() -> Iterator[None]:
 
 
 def _as_allocation(buffer: Buffer) -> Allocation:
-    return Allocation(plgpu.SMEM(buffer.shape, buffer.dtype))
+    return Allocation(plgpu.SMEM(buffer.shape, buffer.dtype, transforms=buffer.transforms))

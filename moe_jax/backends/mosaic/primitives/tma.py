@@ -10,17 +10,19 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from moe_jax.backends.mosaic.primitives import ptx
 from moe_jax.backends.mosaic.primitives.ptx import WARP, WARPGROUP, WARPS, Ref, Scalar, TensorMap
-from moe_jax.backends.mosaic.primitives.smem import LINE, SLAB, SWIZZLE
+from moe_jax.backends.mosaic.primitives.smem import LINE, QUARTER, SLAB, SWIZZLE, line_address
 from moe_jax.compat import barrier_address, interpreting
 from moe_jax.routing.record import is_routed
 
 _BATCH = 4  # The rows whose numbers a warp reads at once.
 _PASS = WARPS * _BATCH
 
+Index = tuple[Any, ...]  # An integer or a `pl.Slice` for each axis.
+
 
 def load(
     source_gmem: Ref,
-    index: tuple[Scalar | int | pl.Slice, ...],
+    index: Index,
     target_smem: Ref,
     barriers: Ref,
     stage: Scalar,
@@ -33,14 +35,16 @@ def load(
     What is read only `once` is the first to leave L2, so that the activations stay there.
     """
     if interpreting():
-        plgpu.copy_gmem_to_smem(source_gmem.at[index], target_smem, barriers.at[stage])
+        if source_gmem.at[index].shape == target_smem.shape:
+            plgpu.copy_gmem_to_smem(source_gmem.at[index], target_smem, barriers.at[stage])
+        else:
+            _load_by_indexing(source_gmem, index, target_smem)
+            plgpu.barrier_arrive(barriers.at[stage])
         return
-    windows = [part if isinstance(part, pl.Slice) else pl.ds(part, 1) for part in index]
-    box = tuple(int(window.size) for window in windows)
+    starts, box = _box(index)
     source = TensorMap(source_gmem, box, LINE if swizzled else None)
     bytes_per_thread = math.prod(box) * source_gmem.dtype.itemsize // WARPGROUP
-    rank = len(windows)
-    corner = ", ".join(f"${3 + axis}" for axis in reversed(range(rank)))
+    rank, corner = len(box), _corner(box, 3)
     hint, policy = (".L2::cache_hint", ", policy") if once else ("", "")
     text = f"""{{
         .reg .pred leads;
@@ -49,11 +53,33 @@ def load(
         mbarrier.arrive.expect_tx.shared::cta.b64 _, [$1], {bytes_per_thread};
         elect.sync _|leads, -1;
         setp.eq.and.s32 leads, $2, 0, leads;
-        @leads {_copy(rank)}{hint} [$0], [${3 + rank}, {{{corner}}}], [$1]{policy};
+        @leads {_copy(rank)}{hint} [$0], [${3 + rank}, {corner}], [$1]{policy};
     }}"""
     target = ptx.shared_address(target_smem, (SWIZZLE,) * swizzled)
-    starts = (window.start for window in windows)
     ptx.asm(text, target, barrier_address(barriers, stage), _warp(), *starts, address_of=source)
+
+
+def load_quarters(
+    source_gmem: Ref, index: Index, quarters_smem: Ref, first: Scalar, barriers: Ref, stage: Scalar
+) -> None:
+    """Start copying a window 32 bytes wide to the stage's quarter lines, from the `first` on.
+
+    `barriers[stage]` awaits it once the caller has arrived.
+    """
+    starts, box = _box(index)
+    if interpreting():
+        target_smem = quarters_smem.at[stage, pl.ds(first, math.prod(box[:-1]))]
+        _load_by_indexing(source_gmem, index, target_smem)
+        return
+    text = f"""{{
+        .reg .pred leads;
+        elect.sync _|leads, -1;
+        setp.eq.and.s32 leads, $2, 0, leads;
+        @leads mbarrier.expect_tx.relaxed.cta.shared::cta.b64 [$1], {math.prod(box[:-1]) * QUARTER};
+        @leads {_copy(len(box))} [$0], [${3 + len(box)}, {_corner(box, 3)}], [$1];
+    }}"""
+    operands = line_address(quarters_smem, stage, first), barrier_address(barriers, stage), _warp()
+    ptx.asm(text, *operands, *starts, address_of=TensorMap(source_gmem, box, QUARTER))
 
 
 def load_stacked(
@@ -62,17 +88,15 @@ def load_stacked(
     """Load the same window of each matrix of [parts, M, N], one below the other, arriving once."""
     parts = source_gmem.shape[0]
     box = (parts, target_smem.shape[0] // parts, SLAB)
-    if interpreting():  # The interpreter cannot reshape a ref.
-        padded = jnp.pad(source_gmem[...], [(0, size) for size in box])
-        window = jax.lax.dynamic_slice(padded, (0, row, column), box)
-        target_smem[...] = window.reshape(target_smem.shape)
+    index = pl.ds(0, parts), pl.ds(row, box[1]), pl.ds(column, SLAB)
+    if interpreting():
+        _load_by_indexing(source_gmem, index, target_smem)
         plgpu.barrier_arrive(barrier)
     else:
-        window = source_gmem.at[:, pl.ds(row, box[1]), pl.ds(column, SLAB)]
-        plgpu.copy_gmem_to_smem(window, target_smem.reshape(box), barrier)
+        plgpu.copy_gmem_to_smem(source_gmem.at[index], target_smem.reshape(box), barrier)
 
 
-def store(source_smem: Ref, target_gmem: Ref, index: tuple[Any, ...], *, add: bool) -> None:
+def store(source_smem: Ref, target_gmem: Ref, index: Index, *, add: bool) -> None:
     """Start copying to `target_gmem[index]`, or adding there, in the caller's next commit group."""
     if add and interpreting():  # The interpreter has no reductions.
         *leading, rows, columns = index
@@ -142,6 +166,39 @@ def prefetch(matrices_gmem: Ref, expert: Scalar, piece: Scalar, size: int) -> No
     }}"""
     wanted = is_routed(expert, count) & (ptx.thread_index() == 0)
     ptx.asm(text, wanted, expert, ptx.rem(piece, whole // size), address_of=matrices_gmem)
+
+
+def prefetch_window(source_gmem: Ref, index: Index) -> None:
+    """Let the warpgroup's first thread ask L2 for `source_gmem[index]`."""
+    if interpreting():
+        return
+    starts, box = _box(index)
+    prefetch = f"cp.async.bulk.prefetch.tensor.{len(box)}d.L2.global.tile"
+    text = f"""{{
+        .reg .pred leads;
+        setp.eq.s32 leads, $0, 0;
+        @leads {prefetch} [${1 + len(box)}, {_corner(box, 1)}];
+    }}"""
+    thread = ptx.rem(ptx.thread_index(), WARPGROUP)
+    ptx.asm(text, thread, *starts, address_of=TensorMap(source_gmem, box, None))
+
+
+def _box(index: Index) -> tuple[list[Any], tuple[int, ...]]:
+    """A window's start and size on every axis."""
+    windows = [part if isinstance(part, pl.Slice) else pl.ds(part, 1) for part in index]
+    return [window.start for window in windows], tuple(int(window.size) for window in windows)
+
+
+def _corner(box: tuple[int, ...], first: int) -> str:
+    """The coordinates of a copy, innermost first, from the operands that begin at $`first`."""
+    return "{" + ", ".join(f"${first + axis}" for axis in reversed(range(len(box)))) + "}"
+
+
+def _load_by_indexing(source_gmem: Ref, index: Index, target_smem: Ref) -> None:
+    """For the interpreter, which cannot reshape a ref. As with TMA, all past an edge is zero."""
+    starts, box = _box(index)
+    padded = jnp.pad(source_gmem[...], [(0, size) for size in box])
+    target_smem[...] = jax.lax.dynamic_slice(padded, starts, box).reshape(target_smem.shape)
 
 
 def _copy(rank: int) -> str:

@@ -101,5 +101,5 @@ def stage_k_lines(height: int, features: int, k_lines: int) -> int:
 def wgrad_config(features: int, width: int, sms: int) -> TileConfig:
     """For weight gradients [features, width]."""
     if features <= SLAB:
-        return TileConfig(SLAB if width <= SLAB else 128, SLAB, sms, consumers=1)
+        return TileConfig(min(WIDEST, width + -width % SLAB), SLAB, sms, consumers=1)
     return TileConfig(SLAB if width <= SLAB else 192, WIDEST, sms, consumers=2)

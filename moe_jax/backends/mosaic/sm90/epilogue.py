@@ -18,6 +18,7 @@ from moe_jax.backends.mosaic.primitives import ptx, tma
 from moe_jax.backends.mosaic.primitives.ptx import Ref, Scalar, ceil_div, div, rem
 from moe_jax.backends.mosaic.schedule.config import ROW_MULTIPLE
 from moe_jax.backends.mosaic.schedule.work_tiles import WorkTile
+from moe_jax.backends.mosaic.sm90.low_rank import operand_stages
 from moe_jax.backends.mosaic.sm90.mainloop import Mainloop
 from moe_jax.backends.mosaic.sm90.pipeline import Work
 from moe_jax.backends.mosaic.sm90.primitives.fragments import (
@@ -129,7 +130,7 @@ class Chunks(NamedTuple):
         chunk, height = self.pieces.height, self.mainloop.config.height
 
         def one_chunk(index: int) -> None:
-            with store_stage(work, stage, self.mainloop.k_steps(work.tile) + index) as ours:
+            with store_stage(work, stage, operand_stages(self.mainloop, work.tile) + index) as ours:
                 start, stop = index * chunk, min((index + 1) * chunk, height)
                 for row in range(start, stop, SLICE):
                     values = pieces_of(slice(row, min(row + SLICE, stop)), ours)

@@ -16,6 +16,7 @@ from moe_jax.backends.mosaic.primitives.ptx import Scalar
 from moe_jax.backends.mosaic.primitives.smem import Lines, line_width
 from moe_jax.backends.mosaic.schedule import prefetch
 from moe_jax.backends.mosaic.schedule.work_tiles import SlotSchedule, WorkTile
+from moe_jax.backends.mosaic.sm90 import low_rank
 from moe_jax.backends.mosaic.sm90.epilogue import Pieces
 from moe_jax.backends.mosaic.sm90.mainloop import (
     EpilogueRefs,
@@ -26,7 +27,7 @@ from moe_jax.backends.mosaic.sm90.mainloop import (
 )
 from moe_jax.backends.mosaic.sm90.pipeline import MAIL_HEADER, Program, Work, run_pipeline
 from moe_jax.backends.mosaic.sm90.ring import Fill
-from moe_jax.backends.operands import data_of
+from moe_jax.backends.operands import AdapterWeights, data_of
 
 _MOST_BY_TMA = 128  # rows. With more, the weights queue behind them.
 
@@ -37,8 +38,9 @@ class Epilogue(Generic[EpilogueRefs]):
 
     Attributes:
         refs: what becomes `GemmRefs.epilogue`.
-        dtype: of everything that goes through the store stages' lines.
+        dtype: of the results that go through the store stages' lines.
         preload_arrivals: how often `preload` arrives on a stage's barrier.
+        kept: the dtype of results that go through `LineViews.for_kept`, if any do.
     """
 
     refs: EpilogueRefs
@@ -49,6 +51,8 @@ class Epilogue(Generic[EpilogueRefs]):
     store: Callable[[GemmRefs, Work, Scalar, Scalar], None]
     preload: Callable[[GemmRefs, Work, Scalar, Scalar], None] | None = None
     preload_arrivals: int = 0
+    kept: DTypeLike | None = None
+    annotate: Callable[[GemmRefs, Work], None] = lambda refs, work: None
 
 
 def run_gemm(
@@ -74,29 +78,35 @@ def run_gemm(
         number = tile_count(refs) - 1 - number if follows else number
         return refs.schedule.locate(number, mainloop.columns, mainloop.row_multiple)
 
-    load_arrivals = mainloop.weight_arrivals + (1 if mainloop.is_gathered else mainloop.k_lines)
-    arrivals = max(load_arrivals, epilogue.preload_arrivals)
+    arrivals = max(_load_arrivals(mainloop), epilogue.preload_arrivals)
 
     def preload(refs: GemmRefs, work: Work, index: Scalar, stage: Scalar) -> None:
         if epilogue.preload is not None:
             epilogue.preload(refs, work, index, stage)
         work.pipe.ring.arrive_idly(stage, arrivals - epilogue.preload_arrivals)
 
+    def annotate(refs: GemmRefs, work: Work) -> None:
+        mainloop.annotate(refs, work)
+        epilogue.annotate(refs, work)
+
     operand_lines = mainloop.row_lines + mainloop.weight_lines
-    lines = max(operand_lines, config.consumers * epilogue.pieces.lines)
+    lines = max(
+        operand_lines, config.consumers * epilogue.pieces.lines, low_rank.fewest_lines(mainloop)
+    )
+    quarters = mainloop.low_rank and mainloop.low_rank.factor.dtype
     program = Program(
         refs=_refs(mainloop, epilogue, next_weights),
-        lines=Lines(lines, mainloop.row_dtype, epilogue.dtype),
+        lines=Lines(lines, mainloop.row_dtype, epilogue.dtype, epilogue.kept, quarters),
         arrivals=arrivals,
         mail_words=config.height if mainloop.is_gathered else 0,
         tile_count=tile_count,
         locate=locate,
-        k_steps=mainloop.k_steps,
+        k_steps=functools.partial(low_rank.operand_stages, mainloop),
         store_stages=epilogue.store_stages,
-        load=functools.partial(_load, mainloop, arrivals - load_arrivals),
+        load=functools.partial(_load, mainloop, arrivals),
         compute=epilogue.compute,
         store=epilogue.store,
-        annotate=mainloop.annotate,
+        annotate=annotate,
         preload=preload,
         begin=functools.partial(_begin, mainloop),
         end=functools.partial(_end, mainloop),
@@ -122,6 +132,7 @@ def _refs(mainloop: Mainloop, epilogue: Epilogue, next_weights: Array | None) ->
         format=mainloop.format_refs(),
         rows=row_refs,
         token=quantize_rows.refs_for(rows.values, weights) if quantizes else None,
+        low_rank=low_rank.refs_for(mainloop),
         schedule=schedule.as_inputs(),
         epilogue=epilogue.refs,
         next_weights_gmem=next_weights,
@@ -145,9 +156,12 @@ def _end(mainloop: Mainloop, refs: GemmRefs, tile: WorkTile) -> None:
         tma.prefetch(refs.next_weights_gmem, tile.expert, tile.column, size)
 
 
-def _load(
-    mainloop: Mainloop, idle_arrivals: int, refs: GemmRefs, work: Work, stage: Scalar
-) -> None:
+def _load_arrivals(mainloop: Mainloop) -> int:
+    rows = 1 if mainloop.is_gathered else mainloop.k_lines
+    return mainloop.weight_arrivals + rows + mainloop.k_lines * bool(mainloop.shrink_lines)
+
+
+def _load(mainloop: Mainloop, arrivals: int, refs: GemmRefs, work: Work, stage: Scalar) -> None:
     """The producer's work on a tile: a stage of weights and rows for each K step."""
     load_weights = mainloop.weight_loader(refs, work)
     load_rows = (_gathered_rows if mainloop.is_gathered else _sorted_rows)(mainloop, refs, work)
@@ -155,9 +169,11 @@ def _load(
     def fill(step: Scalar, stage: Scalar) -> None:
         load_weights(step, stage)
         load_rows(step, stage)
-        work.pipe.ring.arrive_idly(stage, idle_arrivals)
+        low_rank.load_shrinking(mainloop, refs, work, step, stage)
+        work.pipe.ring.arrive_idly(stage, arrivals - _load_arrivals(mainloop))
 
-    work.pipe.ring.produce(mainloop.k_steps(work.tile), stage, fill)
+    after = work.pipe.ring.produce(mainloop.k_steps(work.tile), stage, fill)
+    low_rank.load(mainloop, arrivals, refs, work, after)
 
 
 def _sorted_rows(mainloop: Mainloop, refs: GemmRefs, work: Work) -> Fill:
@@ -198,9 +214,13 @@ def gathers_by_tma(dtype: DTypeLike) -> bool:
 
 
 def _rows_by_tma(mainloop: Mainloop) -> int:
-    """Tall tiles keep shared memory busy, and `cp.async` takes twice as long there as TMA."""
+    """Tall tiles keep shared memory busy, and `cp.async` takes twice as long there as TMA.
+
+    LoRA's narrow GEMM leaves it idle, and would wait for TMA, which issues one row at a time.
+    """
     height = mainloop.config.height
-    is_worth_it = height > 64 and gathers_by_tma(mainloop.row_dtype)
+    is_busy = height > 64 and not isinstance(mainloop.weights, AdapterWeights)
+    is_worth_it = is_busy and gathers_by_tma(mainloop.row_dtype)
     return min(height, _MOST_BY_TMA) if is_worth_it and tma.can_load_rows() else 0
 
 

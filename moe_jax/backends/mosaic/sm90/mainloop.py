@@ -18,12 +18,13 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jaxtyping import Array, Float
 
+from moe_jax.backends.base import LowRank, Shrink
 from moe_jax.backends.mosaic.permute.quantize_rows import QuantizeRefs
 from moe_jax.backends.mosaic.primitives import ptx
 from moe_jax.backends.mosaic.primitives.cp_async import RowOf
 from moe_jax.backends.mosaic.primitives.launch import Buffer
 from moe_jax.backends.mosaic.primitives.ptx import Ref, Scalar
-from moe_jax.backends.mosaic.primitives.smem import SLAB, line_width
+from moe_jax.backends.mosaic.primitives.smem import QUARTER, SLAB, line_width
 from moe_jax.backends.mosaic.schedule.config import HEIGHTS, TileConfig, reads_weights_once
 from moe_jax.backends.mosaic.schedule.work_tiles import Schedule, SlotSchedule, WorkTile
 from moe_jax.backends.mosaic.sm90.pipeline import MAIL_HEADER, Work
@@ -57,6 +58,7 @@ class GemmRefs(NamedTuple, Generic[FormatRefs, EpilogueRefs]):
     format: FormatRefs  # Whatever else the format of the weights needs.
     rows: RowRefs
     token: QuantizeRefs | None  # If the kernel quantises its one row itself.
+    low_rank: Any  # LoRA's, or None.
     schedule: Schedule | SlotSchedule
     epilogue: EpilogueRefs
     next_weights_gmem: Ref | None  # The next kernel's, if this one prefetches some.
@@ -80,6 +82,8 @@ class Mainloop(abc.ABC):
         rows: if the weights need 8-bit rows and these are not, they are one token, which the kernel
             quantises itself to spare a launch.
         dtype: of the results.
+        low_rank: LoRA's term, which `low_rank.py` adds.
+        copies_results: whether all of the scaled accumulators are needed at once.
     """
 
     rows: Rows
@@ -87,6 +91,8 @@ class Mainloop(abc.ABC):
     schedule: Schedule | SlotSchedule
     config: TileConfig
     dtype: jnp.dtype
+    low_rank: LowRank | None = None
+    copies_results: bool = False
 
     # A group is cut into tiles at multiples of this. Tiles that are alike keep pace with each
     # other, and so find the weights that they share in L2.
@@ -144,7 +150,12 @@ class Mainloop(abc.ABC):
 
     @property
     def row_lines(self) -> int:
-        return self.k_lines * self.config.height
+        """The lines before the weights: the rows, and then any of LoRA's first factor."""
+        return self.k_lines * (self.config.height + self.shrink_lines)
+
+    @property
+    def shrink_lines(self) -> int:
+        return shrink_lines(self.low_rank)
 
     @property
     def slabs(self) -> int:
@@ -256,15 +267,30 @@ class Mainloop(abc.ABC):
         inside = [self.feature(work, slab) < self.outputs for slab in range(self.slabs)]
         return [wgmma.Extent(heights, jnp.where(flag, work.tile.rows, 0)) for flag in inside]
 
+    def accumulators(self) -> list[Acc]:
+        """One for each slab.
+
+        Zeros are needed if a tile may have no K step. They also free the registers for a copy:
+        ptxas takes those of a blank to be in use all the time.
+        """
+        start = wgmma.zeros if self.schedule.has_gaps or self.copies_results else wgmma.blank
+        dtype = wgmma.acc_dtype(self.row_dtype)
+        return [start(self.config.height, dtype) for _ in range(self.slabs)]
+
     def accumulate(
         self, work: Work, stage: Scalar, issue: Issue[list[Acc]], fence: bool = False
     ) -> AccOf:
         """Consume the tile's K steps, with an accumulator for each slab."""
-        start = wgmma.zeros if self.schedule.has_gaps else wgmma.blank
-        dtype = wgmma.acc_dtype(self.row_dtype)
-        accs = [start(self.config.height, dtype) for _ in range(self.slabs)]
+        accs = self.accumulators()
         accs = work.pipe.ring.consume(self.k_steps(work.tile), stage, issue, accs, fence)
         return lambda rows: [acc[:, rows] for acc in accs]
+
+
+def shrink_lines(low_rank: LowRank | None) -> int:
+    """The ranks of a first factor that the mainloop multiplies too, in whole terms."""
+    if low_rank is None or not isinstance(low_rank.inputs, Shrink):
+        return 0
+    return pl.cdiv(low_rank.inputs.factor.shape[2], QUARTER // 2) * QUARTER // 2
 
 
 def operand_dtype(rows: Rows, weights: Weights) -> jnp.dtype:

@@ -170,7 +170,7 @@ def _allocate(
         def repeated(leaf: Any) -> Any:
             if not isinstance(leaf, PerStage):
                 return leaf
-            return Buffer((stages, *leaf.buffer.shape), leaf.buffer.dtype)
+            return dataclasses.replace(leaf.buffer, shape=(stages, *leaf.buffer.shape))
 
         return jax.tree.map(repeated, program.refs)
 

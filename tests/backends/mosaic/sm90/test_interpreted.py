@@ -1,6 +1,7 @@
 """Small cases in Pallas's interpreter, which runs the barriers, TMA and wgmma on a CPU."""
 
 import contextlib
+import functools
 
 import jax
 import numpy as np
@@ -8,6 +9,7 @@ import pytest
 from jax.sharding import AbstractDevice, AbstractMesh
 
 from moe_jax import fused_moe, grouped_matmul, quantize
+from tests.adapters import by_merging, random_lora, with_lora_gradients
 from tests.layers import (
     ACTIVATIONS,
     assert_close,
@@ -53,7 +55,7 @@ def test_a_trainers_weights_and_activation_with_float32_sums(form):
     expected = with_gradients(in_float32(layer), activation=jax.nn.mish, backend="reference")
     experts = experts_in_form(layer.experts, form)
 
-    with interpreted():
+    with interpreted(sms=1):  # The twin of an adding store rewrites all of its array.
         sums = summed_gradients(
             layer._replace(experts=experts), 1, jax.nn.mish, "mosaic", start=1.0
         )
@@ -100,6 +102,35 @@ def test_grouped_matmul_zeroes_the_rows_of_no_group():
 def test_each_way_of_reading_quantised_weights(scheme, settings, tolerance):
     x, routing, experts = random_layer(9, 264, 136, 2, 1, dtype="bfloat16", bias=True)
     experts = jax.device_get(quantize(experts, scheme, **settings))
+
+    @functools.partial(jax.jit, static_argnums=1)
+    def with_dx(x, backend):
+        y, pull_back = jax.vjp(lambda x: fused_moe(x, routing, experts, backend=backend), x)
+        return y, pull_back(normal(7, y.shape, "bfloat16").astype(y.dtype))
+
     with interpreted():
-        got = jax.device_get(fused_moe(x, routing, experts, backend="mosaic"))
-    assert_close(got, fused_moe(in_float32(x), routing, experts, backend="reference"), tolerance)
+        got = jax.device_get(with_dx(x, "mosaic"))
+    assert_close(got, with_dx(in_float32(x), "reference"), tolerance)
+
+
+def test_one_token_shrinks_its_own_rows_for_its_adapter():
+    layer = random_layer(1, 136, 40, 3, 2, dtype="bfloat16").with_ids([[2, -1]])
+    lora = random_lora(layer.experts, (32, 3), own=True, adapters=2, dtype="bfloat16")
+    with interpreted():
+        got = jax.device_get(fused_moe(*layer, lora=lora, adapter_ids=[1], backend="mosaic"))
+    assert_close(got, by_merging(*in_float32(layer), lora=lora, adapter_ids=np.array([1])), 1e-2)
+
+
+@pytest.mark.parametrize(
+    ("scheme", "adapters", "tolerance"), [(None, 3, 1e-2), ("fp8_block", None, 3e-2)]
+)
+def test_lora_and_its_gradients(scheme, adapters, tolerance):
+    layer = random_layer(9, 72, 40, 2, 1, dtype="bfloat16")
+    lora = random_lora(layer.experts, (3, 20), own=True, adapters=adapters, dtype="bfloat16")
+    ids = np.arange(9) % 4 - 1 if adapters else None
+    if scheme:
+        layer = layer._replace(experts=jax.device_get(quantize(layer.experts, scheme)))
+    with interpreted():
+        got = jax.device_get(with_lora_gradients(fused_moe, layer, lora, ids, backend="mosaic"))
+    wide = layer._replace(x=in_float32(layer.x)), in_float32(lora), ids
+    assert_close(got, with_lora_gradients(fused_moe, *wide, backend="reference"), tolerance)

@@ -8,17 +8,18 @@
 
 dA never leaves the registers. The saved h is preloaded into the store stages, and dh takes its
 place there. Each consumer sums dw over its own features only, and the partial sums are added
-afterwards, so that no atomics are needed.
+afterwards, so that no atomics are needed. If the forward pass rounded a to 8 bits, so does dw.
 """
 
 import functools
 import itertools
 import operator
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
@@ -32,10 +33,18 @@ from moe_jax.backends.mosaic.primitives.smem import SLAB
 from moe_jax.backends.mosaic.sm90.epilogue import SLICE, Chunks, Pieces, Target, columns_of
 from moe_jax.backends.mosaic.sm90.gemm import Epilogue, run_gemm
 from moe_jax.backends.mosaic.sm90.kernels.curves import CURVES_WITH_SLOPES
-from moe_jax.backends.mosaic.sm90.mainloop import GemmRefs, Mainloop, read_by_row
+from moe_jax.backends.mosaic.sm90.low_rank import multiply
+from moe_jax.backends.mosaic.sm90.mainloop import (
+    GemmRefs,
+    Mainloop,
+    by_row_buffer,
+    post_by_row,
+    read_by_row,
+)
 from moe_jax.backends.mosaic.sm90.pipeline import PerStage, Work
-from moe_jax.backends.mosaic.sm90.primitives.fragments import store_warp_sums
+from moe_jax.backends.mosaic.sm90.primitives.fragments import ROUNDER, reciprocal, store_warp_sums
 from moe_jax.compat import allow_autodiff_in_kernels
+from moe_jax.quant.codes import limit_of
 
 TALLEST = 128  # The epilogue spills beside taller accumulators.
 
@@ -46,24 +55,31 @@ class _Refs(NamedTuple):
     partial_dw_gmem: Ref  # [columns · consumers, n]
     scaled_gmem: Ref | None  # [n, I]: a′, if it is kept.
     partial_dw_smem: Ref  # [stages, consumers, warps, a chunk's rows]
+    scales_gmem: Ref | None  # [G, n]: those with which a was rounded, if dw needs them.
+    scales_smem: tuple[Ref, ...]  # For each slab, [mailboxes, rows].
 
 
 def dgrad_act(
-    mainloop: Mainloop, hidden: Float[Array, "parts n I"], options: Options, keep_scaled: bool
+    mainloop: Mainloop,
+    hidden: Float[Array, "parts n I"],
+    scales: Float[Array, "n G"] | None,
+    options: Options,
+    keep_scaled: bool,
 ) -> HiddenGradient:
     config, (parts, rows, inner) = mainloop.config, hidden.shape
-    per_slab = parts + keep_scaled
+    per_slab, scales = parts + keep_scaled, None if options.weight_on_input else scales
     chunks = Chunks(mainloop, Pieces(mainloop.slabs * per_slab, min(SLICE, config.height)))
 
     def compute(refs: GemmRefs[Any, _Refs], work: Work, stage: Scalar) -> None:
-        acc_of = mainloop.multiply(refs, work, stage)
+        acc_of = multiply(mainloop, refs, work, stage)
 
         def pieces_of(chunk: slice, ours: Scalar) -> Iterator[Array]:
             """A slab is written before the next is read, or the registers would not suffice."""
             slot_weights, terms = read_by_row(refs.rows.slot_weights_smem, work, chunk), []
             for slab, da in enumerate(acc_of(chunk)):
                 h = [_read(chunks, work, ours, slab * per_slab + part) for part in range(parts)]
-                dh, dw, scaled = _differentiate(options, h, slot_weights, da)
+                as_read = functools.partial(_as_read, mainloop, refs.epilogue, work, slab, chunk)
+                dh, dw, scaled = _differentiate(options, h, slot_weights, da, as_read)
                 yield from [*dh, scaled][:per_slab]
                 if inner % mainloop.width:  # A slab past the last feature holds anything.
                     dw = jnp.where(mainloop.feature(work, slab) < inner, dw, 0)
@@ -90,28 +106,67 @@ def dgrad_act(
         partial_dw_smem=PerStage(
             Buffer((config.consumers, WARPS, chunks.pieces.height), jnp.float32)
         ),
+        scales_gmem=None if scales is None else scales.T,
+        scales_smem=() if scales is None else (by_row_buffer(config),) * mainloop.slabs,
     )
     preload = functools.partial(_load_hidden, chunks)
     stages, arrivals = chunks.store_stages, config.consumers * mainloop.slabs
-    epilogue = Epilogue(refs, dtype, chunks.pieces, stages, compute, store, preload, arrivals)
+    epilogue = Epilogue(
+        refs,
+        dtype,
+        chunks.pieces,
+        stages,
+        compute,
+        store,
+        preload,
+        arrivals,
+        annotate=functools.partial(_post_scales, mainloop),
+    )
     out = run_gemm("dgrad_act", mainloop, epilogue)
     dweight = out.partial_dw_gmem.sum(0)
     return HiddenGradient(out.dh_gmem.reshape(rows, -1), dweight, out.scaled_gmem)
 
 
 def _differentiate(
-    options: Options, h: list[Array], slot_weights: Array, da: Array
+    options: Options,
+    h: list[Array],
+    slot_weights: Array,
+    da: Array,
+    as_read: Callable[[Array], Array],
 ) -> tuple[list[Array], Array, Array]:
     """dh for each part, each feature's term of dw, and a′. All are [64, chunk]."""
     allow_autodiff_in_kernels()
     function = functools.partial(activate, options.activation, curves=CURVES_WITH_SLOPES)
     if not options.weight_on_input:
         a, pull_back = jax.vjp(function, h)
-        return pull_back(slot_weights * da)[0], da * a, slot_weights * a
+        return pull_back(slot_weights * da)[0], da * as_read(a), slot_weights * a
     a, pull_back = jax.vjp(function, [slot_weights * part for part in h])
     (slopes,) = pull_back(da)
     dw = _total(map(operator.mul, slopes, h))
     return [slot_weights * slope for slope in slopes], dw, a
+
+
+def _post_scales(mainloop: Mainloop, refs: GemmRefs[Any, _Refs], work: Work) -> None:
+    """The two consumers' slabs of one number make up a block of 128 features."""
+    scales_gmem, scales_smem = refs.epilogue.scales_gmem, refs.epilogue.scales_smem
+    for slab, values_smem in enumerate(scales_smem):
+        group = jnp.minimum(work.tile.column * mainloop.slabs + slab, scales_gmem.shape[0] - 1)
+        post_by_row(values_smem, work, lambda row, group=group: scales_gmem[group, row])  # type: ignore[misc]
+
+
+def _as_read(
+    mainloop: Mainloop, refs: _Refs, work: Work, slab: int, chunk: slice, a: Array
+) -> Float[Array, "64 chunk"]:
+    """The activations as the second GEMM read them."""
+    if refs.scales_gmem is None:
+        return a
+    matrices, scales = mainloop.weights.quantized, read_by_row(refs.scales_smem[slab], work, chunk)
+    codes, dtype = a * reciprocal(scales), matrices.data.dtype
+    if matrices.input_scale is not None:  # Other scales leave nothing out of range.
+        codes = jnp.clip(codes, -limit_of(dtype), limit_of(dtype))
+    if dtype == jnp.int8:
+        return (lax.optimization_barrier(codes + ROUNDER) - ROUNDER) * scales
+    return codes.astype(dtype).astype(jnp.float32) * scales
 
 
 def _total(terms: Iterable[Array]) -> Array:

@@ -5,7 +5,7 @@
 
 A consumer of `gemm_act` holds the gate and the up half of the same 64 features, so the [rows, 2I]
 pre-activation h reaches global memory only when the backward pass asks for it. `gemm` also gives
-that pass dx = dh · w13, and serves `grouped_matmul`.
+that pass dx = dh · w13, and serves `grouped_matmul` and LoRA's first factor.
 """
 
 from typing import Any, NamedTuple
@@ -20,6 +20,7 @@ from moe_jax.backends.mosaic.primitives.smem import SLAB
 from moe_jax.backends.mosaic.sm90.epilogue import columns_of, in_chunks
 from moe_jax.backends.mosaic.sm90.gemm import Epilogue, run_gemm
 from moe_jax.backends.mosaic.sm90.kernels.curves import FAST_CURVES
+from moe_jax.backends.mosaic.sm90.low_rank import multiply
 from moe_jax.backends.mosaic.sm90.mainloop import (
     AccOf,
     GemmRefs,
@@ -78,12 +79,18 @@ def gemm_act(
     return out.out_gmem, out.hidden_gmem
 
 
-def gemm(mainloop: Mainloop, bias: Bias) -> Float[Array, "n parts*N"]:
+def gemm(
+    mainloop: Mainloop, bias: Bias, *, scale: float = 1, name: str = "gemm"
+) -> Float[Array, "n parts*N"]:
     chunks = in_chunks(mainloop, mainloop.slabs)
 
     def compute(refs: GemmRefs[Any, _Refs], work: Work, stage: Scalar) -> None:
         acc_of = _multiply_and_add_bias(mainloop, refs, work, stage)
-        chunks.write(work, stage, lambda rows, _: acc_of(rows))
+
+        def pieces_of(rows: slice, _: Scalar) -> list[Array]:
+            return acc_of(rows) if scale == 1 else [scale * acc for acc in acc_of(rows)]
+
+        chunks.write(work, stage, pieces_of)
 
     def store(refs: GemmRefs[Any, _Refs], work: Work, index: Scalar, stage: Scalar) -> None:
         out_gmem = refs.epilogue.out_gmem
@@ -96,7 +103,7 @@ def gemm(mainloop: Mainloop, bias: Bias) -> Float[Array, "n parts*N"]:
     shape = (mainloop.rows.size, mainloop.parts, mainloop.outputs)
     refs = _Refs(padded_bias(bias), jax.ShapeDtypeStruct(shape, mainloop.dtype))
     epilogue = Epilogue(refs, mainloop.dtype, chunks.pieces, chunks.store_stages, compute, store)
-    return run_gemm("gemm", mainloop, epilogue, follows=True).out_gmem.reshape(shape[0], -1)
+    return run_gemm(name, mainloop, epilogue, follows=True).out_gmem.reshape(shape[0], -1)
 
 
 def activate_slabs(activation: Activation, hidden: list[Array]) -> list[Array]:
@@ -118,7 +125,7 @@ def _multiply_and_add_bias(
     mainloop: Mainloop, refs: GemmRefs[Any, _Refs], work: Work, stage: Scalar
 ) -> AccOf:
     if refs.epilogue.bias_gmem is None:
-        return mainloop.multiply(refs, work, stage)
+        return multiply(mainloop, refs, work, stage)
     biases = mainloop.load_by_feature(work, refs.epilogue.bias_gmem)  # In flight meanwhile.
-    acc_of = mainloop.multiply(refs, work, stage)
+    acc_of = multiply(mainloop, refs, work, stage)
     return lambda rows: add_biases(mainloop, acc_of(rows), biases)

@@ -4,6 +4,7 @@ Each store stage takes a block of 128 features. A row of a block lies in four ne
 so `gemm_act` can find its amax and quantise it for the second GEMM at little cost.
 """
 
+import dataclasses
 import functools
 from typing import Any, NamedTuple
 
@@ -26,16 +27,14 @@ from moe_jax.backends.mosaic.sm90.kernels.forward import (
     add_biases,
     padded_bias,
 )
+from moe_jax.backends.mosaic.sm90.low_rank import multiply, operand_stages
 from moe_jax.backends.mosaic.sm90.mainloop import GemmRefs
 from moe_jax.backends.mosaic.sm90.mainloops.blockwise import CONSUMER_ROWS, BlockwiseMainloop
 from moe_jax.backends.mosaic.sm90.pipeline import PerStage, Work
-from moe_jax.backends.mosaic.sm90.primitives.fragments import broadcast
+from moe_jax.backends.mosaic.sm90.primitives.fragments import ROUNDER, broadcast
 from moe_jax.compat import store_despite_conflicts
 from moe_jax.quant.rows import QuantizedRows, scale_for
 from moe_jax.quant.schemes import BLOCK_SIDE
-
-# Adding this leaves the nearest integer in the low bits, eight times as fast as a conversion.
-_ROUNDER = 1.5 * 2**23
 
 
 class _Refs(NamedTuple):
@@ -43,50 +42,90 @@ class _Refs(NamedTuple):
     out_gmem: Ref  # 8-bit [n, I] with an activation, and otherwise [n, parts, N].
     out_scales_gmem: Ref = None  # [I/128, n]
     out_scales_smem: Ref = None  # [stages, consumers, 64]
+    hidden_gmem: Ref = None  # [parts, n, I], if it is kept.
+    unrounded_gmem: Ref = None  # [n, I] in 16 bits, if it is kept.
 
 
 def gemm_act(
-    mainloop: BlockwiseMainloop, bias: Bias, activation: Activation, next_weights: Array | None
-) -> QuantizedRows:
-    """The activations, quantised like the GEMM's own rows."""
-    pieces, store_stages = Pieces(1, CONSUMER_ROWS), mainloop.blocks // mainloop.parts
-    rows, blocks = mainloop.rows.size, pl.cdiv(mainloop.outputs, BLOCK_SIDE)
+    mainloop: BlockwiseMainloop,
+    bias: Bias,
+    activation: Activation,
+    keep_hidden: bool,
+    next_weights: Array | None,
+    keep_unrounded: bool,
+) -> tuple[QuantizedRows, Float[Array, "n I"] | None, Float[Array, "parts n I"] | None]:
+    """The activations, quantised like the GEMM's own rows; the same before that; and h."""
+    per_part, rows = mainloop.blocks // mainloop.parts, mainloop.rows.size
+    outs, blocks = mainloop.slabs // mainloop.parts, pl.cdiv(mainloop.outputs, BLOCK_SIDE)
+    # What is kept in 16 bits leaves first, in a store stage for each slab of the activations.
+    kept = mainloop.parts * keep_hidden + keep_unrounded
+    pieces, kept_stages = Pieces(max(1, kept), CONSUMER_ROWS), outs if kept else 0
+    mainloop = dataclasses.replace(mainloop, copies_results=bool(kept))
 
     def compute(refs: GemmRefs[Any, _Refs], work: Work, stage: Scalar) -> None:
-        hidden = _multiply_and_add_bias(mainloop, refs, work, stage)
-        if mainloop.rows.slot_weights is not None:
-            own = mainloop.own_values(work, refs.rows.slot_weights_smem.at[work.mailbox])
-            slot_weights = broadcast(own, (CONSUMER_ROWS, SLAB), 0)
-            hidden = [h * slot_weights for h in hidden]
-        slabs = activate_slabs(activation, hidden)
-        for index in range(store_stages):
+        hidden, slabs = _multiply_and_add_bias(mainloop, refs, work, stage), []
+        first = operand_stages(mainloop, work.tile)
+        for index in range(outs):
+            inputs = hidden[index::outs]
+            if mainloop.rows.slot_weights is not None:
+                own = mainloop.own_values(work, refs.rows.slot_weights_smem.at[work.mailbox])
+                inputs = [h * broadcast(own, h.shape, 0) for h in inputs]
+            slabs += activate_slabs(activation, inputs)
+            if kept:
+                values = hidden[index::outs] * keep_hidden + slabs[-1:] * keep_unrounded
+                with store_stage(work, stage, first + index) as ours:
+                    pieces.write(_for_kept(work), ours, values, transpose=False)
+        for index in range(per_part):
             block = jnp.concatenate(slabs[2 * index : 2 * index + 2], axis=1)
             values, scales = _quantize(block, mainloop.row_dtype)
-            with store_stage(work, stage, mainloop.k_steps(work.tile) + index) as ours:
+            with store_stage(work, stage, first + kept_stages + index) as ours:
                 store_despite_conflicts(pieces.window(work, ours, 0), values)
                 refs.epilogue.out_scales_smem[ours, work.consumer] = scales
 
-    def store(refs: GemmRefs[Any, _Refs], work: Work, index: Scalar, stage: Scalar) -> None:
-        _, out_gmem, scales_gmem, scales_smem = refs.epilogue
-        block, (first, count) = work.tile.column * store_stages + index, mainloop.span(work)
+    def store_quantized(refs: _Refs, work: Work, index: Scalar, stage: Scalar) -> None:
+        block, (first, count) = work.tile.column * per_part + index, mainloop.span(work)
         count = jnp.where(block < blocks, count, 0)
-        target = columns_of(out_gmem, pl.ds(block * BLOCK_SIDE, BLOCK_SIDE))
+        target = columns_of(refs.out_gmem, pl.ds(block * BLOCK_SIDE, BLOCK_SIDE))
         pieces.store_rows(work, stage, [target], first, count)
 
         def store_scale(row: Scalar) -> None:
-            scales_gmem[block, first + row] = scales_smem[stage, work.consumer, row]
+            refs.out_scales_gmem[block, first + row] = refs.out_scales_smem[
+                stage, work.consumer, row
+            ]
 
         ptx.for_each(count, CONSUMER_ROWS, store_scale)
 
+    def store_kept(refs: _Refs, work: Work, index: Scalar, stage: Scalar) -> None:
+        outs_gmem = [refs.hidden_gmem.at[part] for part in range(mainloop.parts * keep_hidden)]
+        outs_gmem += [refs.unrounded_gmem] * keep_unrounded
+        features = pl.ds((work.tile.column * outs + index) * SLAB, SLAB)
+        targets = [columns_of(out_gmem, features) for out_gmem in outs_gmem]
+        pieces.store_rows(_for_kept(work), stage, targets, *mainloop.span(work))
+
+    def store(refs: GemmRefs[Any, _Refs], work: Work, index: Scalar, stage: Scalar) -> None:
+        def quantized() -> None:
+            store_quantized(refs.epilogue, work, index - kept_stages, stage)
+
+        if kept:
+            ptx.cond(index < outs, lambda: store_kept(refs.epilogue, work, index, stage), quantized)
+        else:
+            quantized()
+
+    floats = jax.ShapeDtypeStruct((rows, mainloop.outputs), mainloop.dtype)
     refs = _Refs(
         padded_bias(bias),
         out_gmem=jax.ShapeDtypeStruct((rows, blocks * BLOCK_SIDE), mainloop.row_dtype),
         out_scales_gmem=jax.ShapeDtypeStruct((blocks, rows), jnp.float32),
         out_scales_smem=PerStage(Buffer((mainloop.config.consumers, CONSUMER_ROWS), jnp.float32)),
+        hidden_gmem=floats.update(shape=(mainloop.parts, *floats.shape)) if keep_hidden else None,
+        unrounded_gmem=floats if keep_unrounded else None,
     )
-    epilogue = Epilogue(refs, mainloop.row_dtype, pieces, lambda _: store_stages, compute, store)
+    stages, kept_dtype = kept_stages + per_part, mainloop.dtype if kept else None
+    epilogue = Epilogue(
+        refs, mainloop.row_dtype, pieces, lambda _: stages, compute, store, kept=kept_dtype
+    )
     out = run_gemm("gemm_act_blockwise", mainloop, epilogue, next_weights=next_weights)
-    return QuantizedRows(out.out_gmem, out.out_scales_gmem.T)
+    return QuantizedRows(out.out_gmem, out.out_scales_gmem.T), out.unrounded_gmem, out.hidden_gmem
 
 
 def gemm(mainloop: BlockwiseMainloop, bias: Bias) -> Float[Array, "n parts*N"]:
@@ -96,7 +135,7 @@ def gemm(mainloop: BlockwiseMainloop, bias: Bias) -> Float[Array, "n parts*N"]:
     def compute(refs: GemmRefs[Any, _Refs], work: Work, stage: Scalar) -> None:
         slabs = _multiply_and_add_bias(mainloop, refs, work, stage)
         for index in range(mainloop.blocks):
-            with store_stage(work, stage, mainloop.k_steps(work.tile) + index) as ours:
+            with store_stage(work, stage, operand_stages(mainloop, work.tile) + index) as ours:
                 block = slabs[index * pieces.number :][: pieces.number]
                 pieces.write(work, ours, block, transpose=False)
 
@@ -116,16 +155,20 @@ def gemm(mainloop: BlockwiseMainloop, bias: Bias) -> Float[Array, "n parts*N"]:
 def _multiply_and_add_bias(
     mainloop: BlockwiseMainloop, refs: GemmRefs[Any, _Refs], work: Work, stage: Scalar
 ) -> list[Float[Array, "64 64"]]:
-    slabs = mainloop.multiply(refs, work, stage)(slice(None))
+    slabs = multiply(mainloop, refs, work, stage)(slice(None))
     if refs.epilogue.bias_gmem is None:
         return slabs
     # Only now are there registers for the biases.
     return add_biases(mainloop, slabs, mainloop.load_by_feature(work, refs.epilogue.bias_gmem))
 
 
+def _for_kept(work: Work) -> Work:
+    return work._replace(pipe=work.pipe._replace(lines=work.pipe.lines.for_kept()))
+
+
 def _quantize(block: Float[Array, "64 128"], dtype: jnp.dtype) -> tuple[Array, Float[Array, " 64"]]:
     scales = scale_for(jnp.abs(block).max(axis=1), dtype)
     values = block * broadcast(1 / scales, block.shape, 0)
     if dtype == jnp.int8:
-        values = lax.bitcast_convert_type(values + _ROUNDER, jnp.int32)
+        values = lax.bitcast_convert_type(values + ROUNDER, jnp.int32)
     return values.astype(dtype), scales

@@ -22,7 +22,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float, Int
 
-from moe_jax.backends.mosaic.primitives import cp_async, ptx
+from moe_jax.backends.mosaic.primitives import cp_async, ptx, tma
 from moe_jax.backends.mosaic.primitives.launch import InOut
 from moe_jax.backends.mosaic.primitives.ptx import Ref, Scalar, ceil_div, div, rem
 from moe_jax.backends.mosaic.primitives.smem import SLAB, Lines, line_width
@@ -36,6 +36,7 @@ from moe_jax.backends.mosaic.sm90.ring import Release
 from moe_jax.backends.operands import Rows
 from moe_jax.device import device_of
 
+PREFETCH = 2
 _BAND = 8  # Tiles that run together are this many along N and many along H, to hit L2.
 
 
@@ -90,6 +91,26 @@ def wgrad(
         top = down * config.features
         return _Corner(part, top, left, column=part * sides[0] + top)
 
+    def load(refs: _Refs, work: Work, stage: Scalar) -> None:
+        corner = corner_of(work)
+
+        def prefetch_from(out_gmem: Ref) -> None:
+            for top in range(0, config.features, SLAB):
+                window = pl.ds(corner.top + top, SLAB), pl.ds(corner.left, config.height)
+                tma.prefetch_window(
+                    out_gmem, (work.tile.expert, *(window[::-1] if transpose else window))
+                )
+
+        def pre():
+            prefetches = [functools.partial(prefetch_from, it) for it in refs.outs_gmem]
+            ptx.when(work.tile.rows > 0)(lambda: lax.switch(corner.part, prefetches))
+
+        if adds and PREFETCH == 1:
+            pre()
+        _load(refs, config, work, corner, stage)
+        if adds and PREFETCH == 2:
+            pre()
+
     def compute(refs: _Refs, work: Work, stage: Scalar) -> None:
         accs = _multiply(refs, config, work, corner_of(work), stage)
         for index, (acc, half) in enumerate(itertools.product(accs, range(per_slab))):
@@ -127,7 +148,7 @@ def wgrad(
         locate=locate,
         k_steps=_k_steps,
         store_stages=lambda tile: config.slabs * per_slab,
-        load=lambda refs, work, stage: _load(refs, config, work, corner_of(work), stage),
+        load=load,
         compute=compute,
         store=store,
     )

@@ -10,14 +10,14 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from moe_jax.backends.mosaic.primitives import tma
-from moe_jax.backends.mosaic.primitives.ptx import Ref, Scalar
+from moe_jax.backends.mosaic.primitives.ptx import Ref, Scalar, div, rem
 from moe_jax.backends.mosaic.primitives.smem import SLAB, line_width
 from moe_jax.backends.mosaic.sm90.mainloop import AccOf, GemmRefs, Mainloop
 from moe_jax.backends.mosaic.sm90.pipeline import Work
 from moe_jax.backends.mosaic.sm90.primitives import wgmma
 from moe_jax.backends.mosaic.sm90.primitives.fragments import Acc
 from moe_jax.backends.mosaic.sm90.primitives.wgmma import Operand
-from moe_jax.backends.mosaic.sm90.ring import Fill, Release
+from moe_jax.backends.mosaic.sm90.ring import Fill, Issue, Release
 
 Copy = tuple[tuple[Any, ...], pl.Slice]  # A window of an expert's weights, and its stage lines.
 
@@ -71,6 +71,9 @@ class DenseMainloop(Mainloop):
         return Operand(work.pipe.lines.operands_smem, stage, self.weights_line(line, feature))
 
     def multiply(self, refs: GemmRefs, work: Work, stage: Scalar) -> AccOf:
+        return self.accumulate(work, stage, self.issuer(work))
+
+    def issuer(self, work: Work) -> Issue[list[Acc]]:
         extents = self.extents(work)
 
         def issue(accs: list[Acc], step: Scalar, stage: Scalar, release: Release) -> list[Acc]:
@@ -84,7 +87,7 @@ class DenseMainloop(Mainloop):
                     release()
             return accs
 
-        return self.accumulate(work, stage, issue)
+        return issue
 
 
 @dataclasses.dataclass(frozen=True)
@@ -109,3 +112,22 @@ class TransposedMainloop(DenseMainloop):
 
     def weights_operand(self, work: Work, stage: Scalar, line: int, slab: int) -> Operand:
         return super().weights_operand(work, stage, line, slab)._replace(transposed=True)
+
+
+@dataclasses.dataclass(frozen=True)
+class AdapterMainloop(DenseMainloop):
+    """LoRA's factors [A, E, r, K]. A tile has whole adapters' ranks, or some of one's."""
+
+    def weight_loader(self, refs: GemmRefs, work: Work) -> Fill:
+        (factor_gmem,), first = refs.weights_gmem, work.tile.column * self.width
+        count, _, rank, _ = factor_gmem.shape
+        adapters = 1 if count == 1 else max(1, self.width // rank)
+        ranks = pl.ds(rem(first, rank), self.width // adapters)
+        outputs = pl.ds(div(first, rank), adapters), work.tile.expert, ranks
+
+        def fill(step: Scalar, stage: Scalar) -> None:
+            for (*_, inputs), lines in self.copies(0, 0, first, step):
+                target = work.pipe.lines.operands_smem.at[stage, lines]
+                tma.load(factor_gmem, (*outputs, inputs), target, work.pipe.ring.full, stage)
+
+        return fill

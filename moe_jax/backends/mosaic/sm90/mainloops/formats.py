@@ -3,6 +3,7 @@
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
+from moe_jax.backends.base import LowRank
 from moe_jax.backends.mosaic.primitives.smem import SLAB, line_width
 from moe_jax.backends.mosaic.schedule.config import (
     HEIGHTS,
@@ -14,13 +15,20 @@ from moe_jax.backends.mosaic.schedule.config import (
     tile_features,
 )
 from moe_jax.backends.mosaic.schedule.work_tiles import Schedule, SlotSchedule
-from moe_jax.backends.mosaic.sm90.mainloop import Mainloop, operand_dtype
+from moe_jax.backends.mosaic.sm90.mainloop import Mainloop, operand_dtype, shrink_lines
+from moe_jax.backends.mosaic.sm90.mainloops.backwards import BackwardsMainloop
 from moe_jax.backends.mosaic.sm90.mainloops.blockwise import CONSUMER_ROWS, BlockwiseMainloop
-from moe_jax.backends.mosaic.sm90.mainloops.dense import DenseMainloop, TransposedMainloop
+from moe_jax.backends.mosaic.sm90.mainloops.dense import (
+    AdapterMainloop,
+    DenseMainloop,
+    TransposedMainloop,
+)
+from moe_jax.backends.mosaic.sm90.mainloops.mixed_input import MixedInputMainloop
 from moe_jax.backends.mosaic.sm90.mainloops.packed import PackedMainloop
 from moe_jax.backends.mosaic.sm90.mainloops.row_scaled import RowScaledMainloop
-from moe_jax.backends.operands import Rows, Weights
+from moe_jax.backends.operands import AdapterWeights, Rows, Weights
 from moe_jax.device import device_of
+from moe_jax.experts import Layout
 from moe_jax.quant.schemes import SCHEMES
 
 
@@ -33,11 +41,7 @@ def heights_of(scheme: str | None) -> tuple[int, ...]:
 
 def widths_of(scheme: str | None, parts: int, activates: bool) -> tuple[int, ...]:
     """The features that a tile can have."""
-    kind = _kind_of(scheme)
-    # Two consumers share packed weights, and a block of activations is quantised as a whole.
-    is_paired = kind is PackedMainloop or (kind is BlockwiseMainloop and activates)
-    fewest = 2 * SLAB if is_paired else SLAB
-    return tuple(width for width in (SLAB, 2 * SLAB, WIDEST) if width >= parts * fewest)
+    return _widths(_kind_of(scheme), parts, activates)
 
 
 def height_for(rows: int, experts: int, scheme: str | None) -> int:
@@ -52,16 +56,23 @@ def make_mainloop(
     features: int | None = None,
     *,
     activates: bool = False,
+    low_rank: LowRank | None = None,
 ) -> Mainloop:
     """With tiles of so many `features`, or by the rule. It `activates` if it is the first GEMM."""
     experts, parts, outputs, inputs = weights.shape
     height, sms = schedule.height, device_of(rows.values).sms
-    kind = TransposedMainloop if weights.layout == "in_out" else _kind_of(weights.scheme)
-    widths = widths_of(weights.scheme, parts, activates)
+    kind = _kind_of(weights.scheme, weights.layout)
+    widths = _widths(kind, parts, activates)
+    if isinstance(weights, AdapterWeights):  # It has few outputs.
+        kind, widths = (
+            AdapterMainloop,
+            tuple(it for it in widths if it < max(2 * outputs, 2 * SLAB)),
+        )
     effective = _effective_height(kind, height, rows.size / experts)
     if features is None:
         row_tiles = max(min(rows.size, experts), rows.size // height)
-        features = max(widths[0], tile_features(effective, row_tiles, parts * outputs, sms))
+        features = tile_features(effective, row_tiles, parts * outputs, sms)
+        features = min(max(widths[0], features), widths[-1])
     elif features not in widths:
         raise ValueError(
             f"The mosaic backend's tiles cannot have {features} features here. "
@@ -70,14 +81,27 @@ def make_mainloop(
     if kind is BlockwiseMainloop:
         consumers = pl.cdiv(height, CONSUMER_ROWS)
     else:  # A second consumer doubles the rate at which packed weights are unpacked.
-        consumers = 2 if features == WIDEST or kind is PackedMainloop else 1
+        consumers = 2 if features == WIDEST or issubclass(kind, MixedInputMainloop) else 1
     all_k_lines = pl.cdiv(inputs // weights.k_spans, line_width(operand_dtype(rows, weights)))
-    k_lines = stage_k_lines(height, features, all_k_lines) if effective <= SLAB else 1
+    k_lines = (
+        stage_k_lines(height + shrink_lines(low_rank), features, all_k_lines)
+        if effective <= SLAB
+        else 1
+    )
     config = TileConfig(height, features, sms, consumers, k_lines)
-    return kind(rows, weights, schedule, config, dtype)
+    return kind(rows, weights, schedule, config, dtype, low_rank, copies_results=bool(low_rank and weights.scheme))
 
 
-def _kind_of(scheme: str | None) -> type[Mainloop]:
+def _widths(kind: type[Mainloop], parts: int, activates: bool) -> tuple[int, ...]:
+    # Two consumers share the unpacking, and a block of activations is quantised as a whole.
+    is_paired = issubclass(kind, MixedInputMainloop) or (kind is BlockwiseMainloop and activates)
+    fewest = 2 * SLAB if is_paired else SLAB
+    return tuple(width for width in (SLAB, 2 * SLAB, WIDEST) if width >= parts * fewest)
+
+
+def _kind_of(scheme: str | None, layout: Layout = "out_in") -> type[Mainloop]:
+    if layout == "in_out":
+        return TransposedMainloop if scheme is None else BackwardsMainloop
     if scheme is None:
         return DenseMainloop
     if SCHEMES[scheme].operand is None:
@@ -87,10 +111,8 @@ def _kind_of(scheme: str | None) -> type[Mainloop]:
 
 def _effective_height(kind: type[Mainloop], height: int, mean_rows: float) -> int:
     """The height by which to tell whether tiles wait for memory or for arithmetic."""
-    if kind is PackedMainloop and height > ROW_MULTIPLE:  # Unpacking takes longer than reading.
-        return 2 * SLAB
-    if (
-        kind in (DenseMainloop, TransposedMainloop) and mean_rows <= 96
-    ):  # Most tiles are far from full.
-        return min(height, SLAB)
+    if issubclass(kind, MixedInputMainloop) and height > ROW_MULTIPLE:
+        return 2 * SLAB  # Unpacking takes longer than reading.
+    if kind in (DenseMainloop, TransposedMainloop) and mean_rows <= 96:
+        return min(height, SLAB)  # Most tiles are far from full.
     return height

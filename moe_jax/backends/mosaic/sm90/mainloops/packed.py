@@ -1,14 +1,7 @@
-"""The mixed-input mainloop: int8, int4 or MXFP4 weights, and 16-bit rows.
-
-A stage holds the packed words, and the scales and zero points of the columns that it covers.
-A consumer dequantises one slab in its registers while the wgmmas of the one before run, so the
-weights never exist unpacked in any memory.
-"""
+"""The forward pass on packed int8, int4 or MXFP4 weights, which lie as wgmma's A operand does."""
 
 import dataclasses
-import itertools
-from collections.abc import Sequence
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
@@ -20,21 +13,16 @@ from moe_jax.backends.mosaic.primitives import tma
 from moe_jax.backends.mosaic.primitives.launch import Buffer
 from moe_jax.backends.mosaic.primitives.ptx import Ref, Scalar, div
 from moe_jax.backends.mosaic.primitives.smem import SLAB
-from moe_jax.backends.mosaic.schedule.config import HEIGHTS, ROW_MULTIPLE
-from moe_jax.backends.mosaic.sm90.mainloop import AccOf, GemmRefs, Mainloop
+from moe_jax.backends.mosaic.sm90.mainloop import GemmRefs
+from moe_jax.backends.mosaic.sm90.mainloops.mixed_input import TMA_ALIGNMENT, MixedInputMainloop
 from moe_jax.backends.mosaic.sm90.pipeline import PerStage, Work
-from moe_jax.backends.mosaic.sm90.primitives import wgmma
-from moe_jax.backends.mosaic.sm90.primitives.fragments import Acc, broadcast, load_along
-from moe_jax.backends.mosaic.sm90.primitives.unpack import recipe, unpack_slab
-from moe_jax.backends.mosaic.sm90.ring import Fill, Release
+from moe_jax.backends.mosaic.sm90.primitives.fragments import broadcast, load_along
+from moe_jax.backends.mosaic.sm90.primitives.unpack import unpack_slab
+from moe_jax.backends.mosaic.sm90.ring import Fill
 from moe_jax.quant.blocks import pad_to_blocks
 from moe_jax.quant.packing import TILE
 
 _PACKED_ROWS = TILE[0]  # The features whose codes are packed together.
-_TMA_ALIGNMENT = 16  # bytes
-# MXFP4 unpacks 2^126 too small in bfloat16. Making up half of that in the scales and half in the
-# accumulators saves a multiplication for each pair, and has room for weights from 2^-60 to 2^60.
-_SCALE_GAIN = 2.0**64
 
 
 class _Packed(NamedTuple):
@@ -46,10 +34,7 @@ class _Packed(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class PackedMainloop(Mainloop):
-    row_multiple: ClassVar[int] = ROW_MULTIPLE
-    heights: ClassVar[Sequence[int]] = range(32, HEIGHTS[-1] + 1, row_multiple)
-
+class PackedMainloop(MixedInputMainloop):
     @property
     def k_lines(self) -> int:
         """Short tiles go further at each step, since nothing overlaps its first unpacking."""
@@ -69,10 +54,6 @@ class PackedMainloop(Mainloop):
         return whole if matrices.scales.shape[2] == 1 else min(matrices.block[1], whole)
 
     @property
-    def weight_lines(self) -> int:
-        return 0
-
-    @property
     def weight_arrivals(self) -> int:
         return 2 + (self.weights.quantized.zero_points is not None)
 
@@ -81,7 +62,7 @@ class PackedMainloop(Mainloop):
             if grid is None:
                 return None, None
             shape = (self.parts, self.k_lines * SLAB // self.group_size, self.width)
-            padded = pad_to_blocks(grid, (1, _TMA_ALIGNMENT // grid.dtype.itemsize))
+            padded = pad_to_blocks(grid, (1, TMA_ALIGNMENT // grid.dtype.itemsize))
             return padded, PerStage(Buffer(shape, grid.dtype))
 
         matrices = self.weights.quantized
@@ -110,34 +91,14 @@ class PackedMainloop(Mainloop):
 
         return fill
 
-    def multiply(self, refs: GemmRefs[_Packed, Any], work: Work, stage: Scalar) -> AccOf:
-        extents = self.extents(work)
-
-        def issue(accs: list[Acc], step: Scalar, stage: Scalar, release: Release) -> list[Acc]:
-            release()  # Its fence serves the gathered rows too.
-            for line, slab in itertools.product(range(self.k_lines), range(self.slabs)):
-                a = lax.optimization_barrier(self._dequantize(refs.format, work, stage, line, slab))
-                if line or slab:
-                    wgmma.wait()  # With two slabs in flight, ptxas runs out of registers.
-                b = self.rows_operand(work, stage, line)
-                accs[slab] = wgmma.start(accs[slab], a, b, step + line, extents[slab])
-            wgmma.wait()
-            return accs
-
-        acc_of = self.accumulate(work, stage, issue, fence=True)
-        if self.weights.scheme != "mxfp4" or self.dtype != jnp.bfloat16:
-            return acc_of
-        rest = recipe("mxfp4", self.dtype).gain / _SCALE_GAIN
-        return lambda rows: [acc * rest for acc in acc_of(rows)]
-
-    def _dequantize(
-        self, refs: _Packed, work: Work, stage: Scalar, line: int, slab: int
+    def dequantize(
+        self, refs: GemmRefs[_Packed, Any], work: Work, stage: Scalar, line: int, slab: int
     ) -> Float[Array, "64 64"]:
         part, offset, matrices = self.part(slab), self.offset(work, slab), self.weights.quantized
-        scheme = matrices.scheme
-        rule, columns = recipe(scheme, self.dtype), min(self.group_size, SLAB)
+        scheme, packed, rule = matrices.scheme, refs.format, self.recipe
+        (on_codes, on_scales, _), columns = rule.gains(self.dtype), min(self.group_size, SLAB)
         down = pl.ds(div(jnp.int32(offset), _PACKED_ROWS), SLAB // _PACKED_ROWS)
-        values = unpack_slab(refs.words_smem.at[stage, part, line, down], scheme, self.dtype)
+        values = unpack_slab(packed.words_smem.at[stage, part, line, down], scheme, self.dtype)
 
         def one_group(start: int) -> Array:
             def read(grid_smem: Ref) -> Array:
@@ -148,15 +109,13 @@ class PackedMainloop(Mainloop):
             def across(vector: Array) -> Array:
                 return broadcast(vector.astype(self.dtype), (SLAB, columns), 0)
 
-            codes, scales = values[:, start : start + columns], read(refs.scales_smem)
+            codes, scales = values[:, start : start + columns], read(packed.scales_smem)
             if scheme == "mxfp4":
                 scales = lax.bitcast_convert_type(scales.astype(jnp.uint32) << 23, jnp.float32)
-                if self.dtype == jnp.bfloat16:
-                    scales *= _SCALE_GAIN
-                else:
-                    codes *= rule.gain
-            elif refs.zero_points_gmem is not None:
-                zero_points = read(refs.zero_points_smem).astype(jnp.int32).astype(jnp.float32)
+                scales = scales if on_scales == 1 else scales * on_scales
+                codes = codes if on_codes == 1 else codes * on_codes
+            elif packed.zero_points_gmem is not None:
+                zero_points = read(packed.zero_points_smem).astype(jnp.int32).astype(jnp.float32)
                 codes -= across(zero_points + rule.bias)
             elif middle := rule.bias + 2 ** (matrices.bits - 1):
                 codes -= middle

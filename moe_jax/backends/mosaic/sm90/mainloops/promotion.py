@@ -74,8 +74,8 @@ class Fp8Acc(NamedTuple):
     units: list[ByRow]
 
     @staticmethod
-    def empty(blocks: int, width: int) -> "Fp8Acc":
-        accs = [wgmma.blank(width, jnp.float32) for _ in range(blocks)]
+    def empty(blocks: int, width: int, start: Callable[[int, Any], Acc]) -> "Fp8Acc":
+        accs = [start(width, jnp.float32) for _ in range(blocks)]
         return Fp8Acc(accs, [_for_every_row(1)] * blocks)
 
     def add(self, term: Term) -> "Fp8Acc":
@@ -103,9 +103,9 @@ class Int8Acc(NamedTuple):
     partial: Acc  # pᵢ. Carried, though overwritten, or ptxas starts the next early and spills.
 
     @staticmethod
-    def empty(blocks: int, width: int) -> "Int8Acc":
+    def empty(blocks: int, width: int, start: Callable[[int, Any], Acc]) -> "Int8Acc":
         totals, lifts = [wgmma.zeros(width)] * blocks, [_for_every_row(0)] * blocks
-        return Int8Acc(totals, lifts, wgmma.blank(width, jnp.int32))
+        return Int8Acc(totals, lifts, start(width, jnp.int32))
 
     def add(self, term: Term) -> "Int8Acc":
         term.release()

@@ -4,6 +4,7 @@ A warp holds 16 of a fragment's 64 rows. Of every 8 columns, a thread holds two 
 rows, 8 apart.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import jax.experimental.mosaic.gpu as mgpu
@@ -18,10 +19,14 @@ from jaxtyping import Array, Float, Float32, Shaped
 
 from moe_jax.backends.mosaic.primitives import ptx
 from moe_jax.backends.mosaic.primitives.ptx import SCALAR, WARP, WARPS, Ref, Scalar, div, rem
-from moe_jax.backends.mosaic.primitives.smem import LINE, LineViews, line_address
+from moe_jax.backends.mosaic.primitives.smem import LINE, SLAB, LineViews, line_address
 from moe_jax.compat import fragmented_array, interpreting, mgpu_utils
 
 Acc = Shaped[Array, "64 n"]  # An accumulator.
+
+WARP_ROWS = SLAB // WARPS
+# Adding this leaves the nearest integer in the low bits, eight times as fast as a conversion.
+ROUNDER = 1.5 * 2**23
 
 
 def as_fragment(pairs: np.ndarray, dtype: Any) -> Any:
@@ -40,6 +45,15 @@ def broadcast(values: Float[Array, " n"], shape: tuple[int, ...], axis: int) -> 
     return plgpu.layout_cast(lax.broadcast_in_dim(values, shape, (axis,)), plgpu.Layout.WGMMA)
 
 
+def load_by_warp(vector_of: Callable[[Scalar], Ref]) -> Float[Array, "64 n"]:
+    """A fragment in which all 16 rows of a warp are `vector_of(its first row)`."""
+    if interpreting():
+        vectors = [vector_of(jnp.int32(row))[...] for row in range(0, SLAB, WARP_ROWS)]
+        return jnp.stack(vectors).repeat(WARP_ROWS, axis=0)
+    vector = load_along(vector_of(rem(div(ptx.thread_index(), WARP), WARPS) * WARP_ROWS), 1)
+    return broadcast(vector, (SLAB, len(vector)), 1)
+
+
 def store_transposed(
     values: Float[Array, "64 n"], lines: LineViews, stage: Scalar, first: Scalar | int
 ) -> None:
@@ -51,9 +65,23 @@ def store_transposed(
         lines.results_smem[stage, pl.ds(first, values.shape[1])] = values.T
         return
     address, thread = line_address(lines.stores_smem, stage, first), ptx.thread_index()
-    # An instruction moves four squares of 8×8. Each lane says where one row of a square goes.
     line, piece = (thread & 7) | ((thread >> 1) & 8), ((thread >> 3) & 1) | ((thread >> 4) & 6)
     target = address + line * LINE + (piece ^ (thread & 7)) * 16
+    _stmatrix(values, target)
+
+
+def store_in_quarters(values: Float[Array, "64 16"], quarters_smem: Ref, index: Scalar) -> None:
+    """Write each warp's square, transposed, as 16 of the quarter lines `quarters_smem[index]`."""
+    if interpreting():
+        quarters_smem[index] = values.reshape(WARPS, WARP_ROWS, -1).mT.reshape(values.shape)
+        return
+    thread = ptx.thread_index()
+    line, piece = (thread & 7) | ((thread >> 1) & 56), ((thread >> 3) ^ (thread >> 2)) & 1
+    _stmatrix(values, line_address(quarters_smem, index, line) + piece * 16)
+
+
+def _stmatrix(values: Float[Array, "64 n"], target: Scalar) -> None:
+    """Each instruction moves four squares of 8×8, and each lane says where one row of them goes."""
 
     def emit(_: Any, values: Any, target: Any) -> None:
         i32 = ir.IntegerType.get_signless(32)
@@ -117,6 +145,27 @@ def store_warp_sums(values: Float[Array, "64 n"], out_smem: Ref) -> None:
     store = plgpu.inline_mgpu(arg_types=(plgpu.Layout.WGMMA, plgpu.RefType(), SCALAR, SCALAR))
     thread = ptx.thread_index()
     store(emit)(values, out_smem, rem(div(thread, WARP), WARPS), 2 * rem(thread, 4))
+
+
+def reciprocal(values: Float32[Array, "64 n"]) -> Float32[Array, "64 n"]:
+    """Of normal numbers. A division would spend four more instructions on denormals."""
+    if interpreting():
+        return 1 / values
+
+    def invert(value: ir.Value) -> ir.Value:
+        text, i32 = "rcp.approx.ftz.f32 $0, $1;", ir.IntegerType.get_signless(32)
+        bits = mgpu_utils.inline_ptx(text, arith.bitcast(i32, value), result_types=i32)
+        return arith.bitcast(value.type, bits)
+
+    def emit(_: Any, values: Any) -> Any:
+        pairs = [
+            vector.from_elements(pair.type, [invert(vector.extract(pair, [], [i])) for i in (0, 1)])
+            for pair in values.registers.flat
+        ]
+        return as_fragment(np.array(pairs, dtype=object), jnp.float32)
+
+    result = plgpu.ShapeDtypeStruct(values.shape, jnp.float32, plgpu.Layout.WGMMA)
+    return plgpu.inline_mgpu(arg_types=(plgpu.Layout.WGMMA,), return_type=result)(emit)(values)
 
 
 def smallest_float() -> float:

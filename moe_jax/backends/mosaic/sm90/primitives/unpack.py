@@ -6,7 +6,7 @@ it is the mantissa of 128 + code in bfloat16, or of 1024 + code in float16.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -22,12 +22,13 @@ from moe_jax.backends.mosaic.primitives.smem import SLAB
 from moe_jax.backends.mosaic.sm90.primitives.fragments import as_fragment
 from moe_jax.compat import interpreting, mgpu_utils
 from moe_jax.quant.codes import from_e2m1
+from moe_jax.quant.schemes import SCHEMES
 
 _AND_OR, _AND_XOR = "0xEA", "0x6A"  # lop3's truth tables for (a & b) | c and (a & b) ^ c.
 
 
 class Recipe(NamedTuple):
-    """How a field becomes a float that is (code + bias) / gain. An MXFP4 code is its value.
+    """How a field becomes a float that is (code + bias) / gain. A float's code is its value.
 
     Attributes:
         ptx: given a field's lowest bit, what puts that field of each half of $1 in $0.
@@ -37,9 +38,25 @@ class Recipe(NamedTuple):
     bias: int = 0
     gain: float = 1
 
+    def gains(self, dtype: jnp.dtype) -> tuple[float, float, float]:
+        """What of the gain to make up in the codes, in the scales, and in the accumulators.
+
+        Only the first costs instructions in the mainloop, but float16 has little room for others.
+        In bfloat16 an even split leaves room for weights from 2^-60 to 2^60.
+        """
+        if dtype != jnp.bfloat16:
+            return (self.gain, 1, 1) if self.gain > 2**8 else (1, self.gain, 1)
+        on_scales = min(self.gain, 2.0**64)
+        return 1, on_scales, self.gain / on_scales
+
 
 def recipe(scheme: str, dtype: jnp.dtype) -> Recipe:
     is_bfloat = dtype == jnp.bfloat16
+    if SCHEMES[scheme].operand == jnp.float8_e4m3fn:
+        if not is_bfloat:
+            return Recipe(functools.partial(_e4m3_as_float, 7, 0xBF80BF80), gain=2.0**8)
+        gain = 2.0 ** (112 if interpreting() else 120)
+        return Recipe(functools.partial(_e4m3_as_float, 4, 0x87F087F0), gain=gain)
     if scheme == "mxfp4":
         if not is_bfloat:
             return Recipe(_e2m1_as_half, gain=2.0**14)
@@ -63,6 +80,12 @@ def _byte_as_bfloat(bit: int) -> str:
     return f"{_as_mantissa(0x007F007F, 0x43004300, bit)} {top} sub.bf16x2 $0, $0, b;"
 
 
+def _e4m3_as_float(shift: int, mask: int, bit: int) -> str:
+    """`prmt` puts copies of a byte's sign above it, so that one shift brings both into place."""
+    signed = f"prmt.b32 a, $1, 0, {0xB391 if bit else 0xA280};"
+    return f"{signed} shl.b32 a, a, {shift}; and.b32 $0, a, {mask};"
+
+
 def _e2m1_as_bfloat(bit: int) -> str:
     """Exponent and mantissa go where the float's meet. One multiply moves them and the sign."""
     byte, nibble = bit // 8 * 8, bit % 8
@@ -79,25 +102,12 @@ def unpack_slab(words_smem: Ref, scheme: str, dtype: jnp.dtype) -> Float[Array, 
     """The slab in `words_smem` [4, 32·bits], as `recipe(scheme, dtype)` leaves it."""
     bits, rule = words_smem.shape[1] // 32, recipe(scheme, dtype)
     if interpreting():
-        codes = _codes_by_indexing(words_smem[...], bits)
-        values = from_e2m1(codes) if scheme == "mxfp4" else codes.astype(jnp.float32)
-        return ((values + rule.bias) / rule.gain).astype(dtype)
+        return as_recipe_would(codes_by_indexing(words_smem[...], bits), scheme, dtype)
 
-    def emit(_: Any, words: Any) -> Any:
-        i32 = ir.IntegerType.get_signless(32)
-        pair_type = ir.VectorType.get((2,), mgpu_utils.dtype_to_ir_type(dtype))
-        pairs = []
-        for index in range(bits):
-            word = vector.extract(words.registers.item(), [], [index])
-            for shift in range(0, 16, bits):
-                text = f"{{ .reg .b32 a, b; {rule.ptx(shift)} }}"
-                pairs.append(
-                    mgpu_utils.bitcast(
-                        mgpu_utils.inline_ptx(text, word, result_types=i32), pair_type
-                    )
-                )
+    def emit(_: Any, loaded: Any) -> Any:
+        words = [vector.extract(loaded.registers.item(), [], [index]) for index in range(bits)]
         # Pairs come by row and then column; registers go by column and then row.
-        return as_fragment(np.array(pairs, dtype=object).reshape(2, 8).T, dtype)
+        return as_fragment(unpack_words(words, bits, rule, dtype).reshape(2, 8).T, dtype)
 
     layout = plgpu.Layout.WG_STRIDED(words_smem.shape, vec_size=bits)
     result = plgpu.ShapeDtypeStruct((SLAB, SLAB), dtype, plgpu.Layout.WGMMA)
@@ -105,7 +115,29 @@ def unpack_slab(words_smem: Ref, scheme: str, dtype: jnp.dtype) -> Float[Array, 
     return convert(plgpu.load(words_smem, layout=layout))
 
 
-def _codes_by_indexing(words: Array, bits: int) -> Array:
+def unpack_words(
+    words: Sequence[ir.Value], bits: int, rule: Recipe, dtype: jnp.dtype
+) -> np.ndarray:
+    """Inside `inline_mgpu`: a register for each pair of codes, from the lowest bits up."""
+    i32 = ir.IntegerType.get_signless(32)
+    pair_type = ir.VectorType.get((2,), mgpu_utils.dtype_to_ir_type(dtype))
+    texts = [f"{{ .reg .b32 a, b; {rule.ptx(shift)} }}" for shift in range(0, 16, bits)]
+    pairs = [
+        mgpu_utils.bitcast(mgpu_utils.inline_ptx(text, word, result_types=i32), pair_type)
+        for word in words
+        for text in texts
+    ]
+    return np.array(pairs, dtype=object)
+
+
+def as_recipe_would(codes: Array, scheme: str, dtype: jnp.dtype) -> Array:
+    """The interpreter's way from codes to floats."""
+    rule = recipe(scheme, dtype)
+    values = from_e2m1(codes) if scheme == "mxfp4" else codes.astype(jnp.float32)
+    return ((values + rule.bias) / rule.gain).astype(dtype)
+
+
+def codes_by_indexing(words: Array, bits: int) -> Array:
     """The interpreter's way to a slab's codes."""
     row, column = (lax.broadcasted_iota(jnp.int32, (SLAB, SLAB), axis) for axis in (0, 1))
     lane, pair = row % 8 * 4 + column % 8 // 2, row % 16 // 8 * 8 + column // 8

@@ -22,13 +22,14 @@ from jaxtyping import Array, Float
 
 from moe_jax.backends.mosaic.primitives import ptx
 from moe_jax.backends.mosaic.primitives.ptx import Ref, Scalar, ceil_div
-from moe_jax.backends.mosaic.primitives.smem import LINE, SLAB, line_address
+from moe_jax.backends.mosaic.primitives.smem import LINE, QUARTER, SLAB, line_address, line_bytes
 from moe_jax.backends.mosaic.sm90.primitives.fragments import Acc, as_fragment
 from moe_jax.compat import interpreting, llvm, mgpu_utils
 
 Tree = TypeVar("Tree")
 
-_INSTRUCTIONS = 4  # To a line.
+_INSTRUCTIONS = LINE // QUARTER  # To a line.
+_SWIZZLE_MODES = {LINE: 1, QUARTER: 3}  # In a descriptor.
 WIDTH_STEP = 8
 LIFT = 32 * 255**2  # More than any line of int8 products can fall below zero: 128·128·127.
 _TYPES = {"bfloat16": "bf16", "float16": "f16", "float8_e4m3fn": "e4m3", "int8": "s8"}
@@ -38,7 +39,8 @@ class Operand(NamedTuple):
     """The lines of `lines_smem[stage]` from the `first`.
 
     A line lies along K (K-major). If `transposed` it lies across (MN-major), and each 64 lines hold
-    64 values of K for the next 64 outputs. Only 16-bit operands can be transposed.
+    64 values of K for the next 64 outputs. Only 16-bit operands can be transposed. If the lines are
+    quarters, one instruction takes them whole.
     """
 
     lines_smem: Ref
@@ -134,12 +136,12 @@ def finish(started: Tree) -> Tree:
 def _text(width: int, a: Left, b: Operand, widths: Sequence[int] | None, lifts: bool) -> str:
     """PTX that gives the accumulator. Its inputs are b, the step, the choice, a and the ones."""
     b_address, step, choice, *a_registers = (f"${width // 2 + i}" for i in range(3 + 16))
-    kind = _TYPES[b.lines_smem.dtype.name]
+    kind, count = _TYPES[b.lines_smem.dtype.name], line_bytes(b.lines_smem) // QUARTER
     text = ["{ .reg .pred adds; .reg .b32 low; .reg .b64 a<4>, b<4>;"]
-    text += [f"setp.ne.b32 adds, {step}, 0;", *_descriptors("b", b_address, b.transposed)]
+    text += [f"setp.ne.b32 adds, {step}, 0;", *_descriptors("b", b_address, b)]
     if isinstance(a, Operand):
-        text += _descriptors("a", a_registers[0], a.transposed)
-        sources = [f"a{i}" for i in range(_INSTRUCTIONS)]
+        text += _descriptors("a", a_registers[0], a)
+        sources = [f"a{i}" for i in range(count)]
         transposes = f", {int(a.transposed)}, {int(b.transposed)}"
     else:
         sources = [_braced(a_registers[4 * i : 4 * i + 4]) for i in range(_INSTRUCTIONS)]
@@ -148,7 +150,7 @@ def _text(width: int, a: Left, b: Operand, widths: Sequence[int] | None, lifts: 
         text += [f".reg .b64 ones; bfe.u32 low, {a_registers[1]}, 4, 14; mov.b64 ones, {{low, 0}};"]
     types = f"{'s32' if kind == 's8' else 'f32'}.{kind}.{kind}"
     flags = {"s8": "", "e4m3": ", 1, 1"}.get(kind, f", 1, 1{transposes}")
-    depth = b.lines_smem.shape[-1] // _INSTRUCTIONS
+    depth = b.lines_smem.shape[-1] // count
 
     def instructions(n: int) -> list[str]:
         assert n % (16 if kind == "s8" else WIDTH_STEP) == 0, "The hardware has no such width."
@@ -175,13 +177,15 @@ def _switch(choice: str, widths: Sequence[int], body_of: Callable[[int], list[st
     return [*text, "done:"]
 
 
-def _descriptors(name: str, address: str, transposed: bool) -> list[str]:
+def _descriptors(name: str, address: str, operand: Operand) -> list[str]:
     """A descriptor for each instruction. All its distances are in units of 16 bytes."""
-    next_slab, next_eight_lines, swizzle = SLAB * LINE // 16, 8 * LINE // 16, 1 << 30
+    size, transposed = line_bytes(operand.lines_smem), operand.transposed
+    next_slab, next_eight_lines = SLAB * LINE // 16, 8 * size // 16
+    swizzle = _SWIZZLE_MODES[size] << 30
     advance = (SLAB * LINE if transposed else LINE) // _INSTRUCTIONS // 16
     text = [f"bfe.u32 low, {address}, 4, 14;"]
     text += [f"or.b32 low, low, {next_slab << 16};"] * transposed
-    for i in range(_INSTRUCTIONS):
+    for i in range(size // QUARTER):
         text += [f"mov.b64 {name}{i}, {{low, {swizzle | next_eight_lines}}};"]
         text += [f"add.u32 low, low, {advance};"]
     return text

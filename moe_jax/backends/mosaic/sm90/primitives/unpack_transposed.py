@@ -1,0 +1,118 @@
+"""From stored codes to the transposed slab in registers, as the backward pass multiplies it.
+
+A warp needs 16 of a tile's 64 stored columns, from all 64 rows, with two neighbouring rows in the
+halves of each word. The codes change lanes while they are still packed, when a few instructions
+move them all. `unpack.py`'s recipes then make floats of them.
+"""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxtyping import Array, Float
+
+from moe_jax.backends.mosaic.primitives import ptx
+from moe_jax.backends.mosaic.primitives.ptx import WARP, WARPS, Ref, Scalar, div, rem
+from moe_jax.backends.mosaic.primitives.smem import LINE, SLAB, SWIZZLE
+from moe_jax.backends.mosaic.sm90.primitives.fragments import as_fragment
+from moe_jax.backends.mosaic.sm90.primitives.unpack import (
+    as_recipe_would,
+    codes_by_indexing,
+    recipe,
+    unpack_words,
+)
+from moe_jax.compat import interpreting
+
+_TRANSPOSE = "movmatrix.sync.aligned.m8n8.trans.b16"  # Of the 8×8 halves of a warp's words.
+
+
+def from_packed(words_smem: Ref, scheme: str, dtype: jnp.dtype) -> Float[Array, "64 64"]:
+    """The transpose of `unpack_slab`."""
+    tiles, bits = words_smem.shape[0], words_smem.shape[1] // WARP
+    if interpreting():
+        return as_recipe_would(codes_by_indexing(words_smem[...], bits).T, scheme, dtype)
+    (warp, lane), tile_bytes = _place(), 4 * words_smem.shape[1]
+    address = ptx.shared_address(words_smem) + lane * 4 * bits
+    if bits == 8:  # The warp's columns are one word of the upper eight rows, and one of the lower.
+        load = "{{ .reg .b32 w; ld.shared.b32 w, [$1 + {}]; {} $0, w; }}"
+        texts = [load.format(t * tile_bytes + o, _TRANSPOSE) for t in range(tiles) for o in (0, 16)]
+        operands = [address + 4 * warp]
+    else:  # They are one byte of each half of such words, and those four bytes make one word.
+        texts = [
+            f"""{{
+                .reg .b32 w<4>;
+                ld.shared.v4.b32 {{w0, w1, w2, w3}}, [$1 + {tile * tile_bytes}];
+                prmt.b32 w0, w0, w1, $2;
+                prmt.b32 w2, w2, w3, $2;
+                prmt.b32 w0, w0, w2, 0x5140;
+                {_TRANSPOSE} $0, w0;
+            }}"""
+            for tile in range(tiles)
+        ]
+        operands = [address, 0x20 + 0x11 * (4 * div(warp, 2) + rem(warp, 2))]
+    words = [ptx.asm(text, *operands, results=1)[0] for text in texts]
+    return _unpack(words, bits, scheme, dtype)
+
+
+def from_bytes(
+    codes_smem: Ref, column: Scalar, scheme: str, dtype: jnp.dtype
+) -> Float[Array, "64 64"]:
+    """The transpose of 64 columns of `codes_smem`: 64 swizzled lines of fp8, or of int8 plus 128."""
+    is_integer = codes_smem.dtype == jnp.int8
+    if interpreting():
+        codes = codes_smem[:, pl.ds(column, SLAB)].astype(jnp.float32)
+        return as_recipe_would(codes.T + 128 * is_integer, scheme, dtype)
+    warp, lane = _place()
+    piece = (div(column, 16) + warp) ^ rem(lane, 8)
+    address = ptx.shared_address(codes_smem, (SWIZZLE,)) + lane * LINE + piece * 16
+    load = "ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {{$0, $1, $2, $3}}, [$4 + {}];"
+    eighths = [
+        word for top in (0, WARP) for word in ptx.asm(load.format(top * LINE), address, results=4)
+    ]
+    words = [word for i in range(0, 8, 2) for word in _exchange(lane, *eighths[i : i + 2])]
+    flip = jnp.uint32(0x80808080).astype(jnp.int32)
+    return _unpack([word ^ flip for word in words] if is_integer else words, 8, scheme, dtype)
+
+
+def _exchange(lane: Scalar, upper: Scalar, lower: Scalar) -> list[Scalar]:
+    """`ldmatrix` moves pairs of bytes, so quad q has columns 2q and 2q + 1. It needs q and q + 8.
+
+    In each of two rounds every lane sends one column, with the four rows that it has of it.
+    """
+    quad = div(lane, 4)
+    is_late, is_odd = div(quad, 4), rem(quad, 2)
+    first_sent = 0x6420 + 0x1111 * is_late
+    first_from = 4 * (div(quad, 2) + 4 * is_odd) + rem(lane, 4)
+    text = """{
+        .reg .b32 a, b, other;
+        prmt.b32 a, $2, $3, $4;
+        xor.b32 other, $4, 0x1111;
+        prmt.b32 b, $2, $3, other;
+        shfl.sync.idx.b32 a, a, $5, 31, -1;
+        xor.b32 other, $5, 16;
+        shfl.sync.idx.b32 b, b, other, 31, -1;
+        prmt.b32 $0, a, b, $6;
+        xor.b32 other, $6, 0x2222;
+        prmt.b32 $1, a, b, other;
+    }"""
+    upper_bytes = 0x5140 ^ (0x4444 * is_odd)
+    return ptx.asm(text, upper, lower, first_sent, first_from, upper_bytes, results=2)
+
+
+def _unpack(words: list[Scalar], bits: int, scheme: str, dtype: jnp.dtype) -> Array:
+    """The words' pairs are in the order of a fragment's registers."""
+
+    def emit(_: Any, words: list[Any]) -> Any:
+        pairs = unpack_words(ptx.registers_of(words), bits, recipe(scheme, dtype), dtype)
+        return as_fragment(pairs, dtype)
+
+    result = plgpu.ShapeDtypeStruct((SLAB, SLAB), dtype, plgpu.Layout.WGMMA)
+    return plgpu.inline_mgpu(arg_types=([ptx.SCALAR] * len(words),), return_type=result)(emit)(
+        words
+    )
+
+
+def _place() -> tuple[Scalar, Scalar]:
+    """The thread's warp in its warpgroup, and its lane."""
+    return rem(div(ptx.thread_index(), WARP), WARPS), rem(ptx.thread_index(), WARP)
