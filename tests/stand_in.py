@@ -27,7 +27,7 @@ def spoil(rows, order, dtype):
 
 
 def gathered(source, order):
-    return source.at[order.row_slots // (len(order.row_slots) // len(source))].get(mode="clip")
+    return source.at[order.row_slots // (order.slot_rows.size // len(source))].get(mode="clip")
 
 
 def matmul(lhs, rhs, bounds, *, transpose_rhs, dtype, precision=None):

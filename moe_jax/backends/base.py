@@ -23,6 +23,19 @@ KERNEL_SCHEMES = (
 )
 
 
+class Load(NamedTuple):
+    """What is known of a call on a dispatcher's inbox, where most slots name no expert.
+
+    Attributes:
+        most, usual: how many slots can name one, and how many do under balanced routing.
+        clears: whether a token that has no such slot needs zeros for y and dx.
+    """
+
+    most: int
+    usual: int
+    clears: bool
+
+
 @dataclasses.dataclass(frozen=True)
 class Options:
     """The static settings of one `fused_moe` call."""
@@ -30,6 +43,7 @@ class Options:
     activation: Activation
     weight_on_input: bool
     combine: bool
+    load: Load | None = None  # Only for `InboxSteps`.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -258,6 +272,18 @@ class LowRankSteps(InPlaceSteps, Protocol):
         self, rows: Float[Array, "n N"], others: Float[Array, "n H"], order: Order
     ) -> Float[Array, "E N H"]:
         """`outer` of two sets of rows."""
+
+
+@runtime_checkable
+class InboxSteps(Steps, Protocol):
+    """Steps that read a dispatcher's inbox where it lies. For others, its rows in use are copied.
+
+    They read nothing of a token that has no routed slot. For `fp8_block` experts, `up` also takes
+    `rounded=`, the source as `QuantizedRows`.
+    """
+
+    def for_load(self, load: Load) -> Steps:
+        """The same steps, with an `Order` of only n = `load.most` rows."""
 
 
 @runtime_checkable

@@ -14,6 +14,11 @@ from moe_jax.quant.blocks import pad_to_blocks
 from moe_jax.quant.rows import QuantizedRows
 
 
+@jax.tree_util.register_static
+class Count(int):
+    """A number that stays one when its record is traced."""
+
+
 class Rows(NamedTuple):
     """The activations.
 
@@ -21,11 +26,13 @@ class Rows(NamedTuple):
         source: the sorted rows or, given `row_slots`, the M rows that they are gathered from:
             one for each token, or one for each slot.
         slot_weights: the routing weight of each slot, if the epilogue needs them.
+        all_slots: T·k, if that may be more than there are rows.
     """
 
     source: Float[Array, "M K"] | QuantizedRows
     row_slots: Int[Array, " n"] | None = None
     slot_weights: Float32[Array, " n"] | None = None
+    all_slots: Count | None = None
 
     @property
     def values(self) -> Shaped[Array, "M K"]:
@@ -40,9 +47,13 @@ class Rows(NamedTuple):
         return len(self.values if self.row_slots is None else self.row_slots)
 
     @property
+    def slots(self) -> int:
+        return int(self.all_slots or self.size)
+
+    @property
     def repeat(self) -> int:
         """How many slots have the same row of the source."""
-        return self.size // len(self.values)
+        return self.slots // len(self.values)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -6,13 +6,17 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from moe_jax.activation import ActivationLike, as_activation
-from moe_jax.experts import Experts, check_experts
+from moe_jax.backends.base import Load, Options
+from moe_jax.experts import Experts, check_experts, members_of, scheme_of
 from moe_jax.lora import LoRA, check_lora, checked_adapter_ids
-from moe_jax.parallel.records import CombineInput, DispatchOutput, Handle
+from moe_jax.parallel.records import CombineInput, DispatchOutput, Handle, RoundHandle
 from moe_jax.parallel.rows import row_tokens, spread, sum_rows
 from moe_jax.plan import take_rows
+from moe_jax.quant.rows import QuantizedRows
+from moe_jax.quant.schemes import BLOCK_SIDE
 from moe_jax.routing.record import Routing, checked_ids, is_routed
-from moe_jax.runner.fused import fused_moe
+from moe_jax.runner.fused import fused_moe, on_inbox
+from moe_jax.runner.passes import Inputs
 from moe_jax.runner.tuned import TileSettings
 
 
@@ -65,8 +69,39 @@ def run_experts(
         )
 
     shape = (*dispatched._answer_axes(combine), dispatched.rows.shape[-1])
-    answers = _by_copies(run, dispatched, adapter_ids, combine)
+    rows, routing = dispatched.rows.reshape(-1, shape[-1]), dispatched.local_routing()
+    answers = None
+    if fuse and scheme is None:
+        options = Options(activation, handle.weight_on_input, combine, _load(dispatched, routing))
+        inputs = Inputs(rows, routing, experts, lora, adapter_ids, _rounded(dispatched, experts))
+        answers = on_inbox(inputs, options, backend, tiles)
+    if answers is None:
+        answers = _by_copies(
+            run, dispatched, Inputs(rows, routing, experts, lora, adapter_ids), combine
+        )
     return dispatched.reply(answers.reshape(shape), combine=combine)
+
+
+def _load(dispatched: DispatchOutput, routing: Routing) -> Load:
+    most = min(dispatched.most_slots, routing.ids.size)
+    # A caller's own code may come between the dispatch and here, and see every row's gradient.
+    clears = dispatched._reads_unused_answers or not isinstance(dispatched.handle, RoundHandle)
+    return Load(most, min(most, dispatched._usual_slots), clears)
+
+
+def _rounded(dispatched: DispatchOutput, experts: Experts) -> QuantizedRows | None:
+    """The rows as they travelled, if that is just how these experts would round them."""
+    fp8, w13 = dispatched.fp8, members_of(experts.w13)[0]
+    # A caller may have replaced the rows.
+    if (
+        fp8 is None
+        or not isinstance(dispatched.handle, RoundHandle)
+        or scheme_of(w13) != "fp8_block"
+    ):
+        return None
+    is_alike = fp8.values.ndim == 2 and fp8.values.shape[1] == BLOCK_SIDE * fp8.scales.shape[1]
+    is_dynamic = w13.input_scale is None and w13.block[1] == BLOCK_SIDE
+    return fp8 if is_alike and is_dynamic and fp8.values.dtype == w13.data.dtype else None
 
 
 def _arrived(
@@ -87,12 +122,16 @@ def _arrived(
 def _by_copies(
     run: Callable[[Array, Routing, Array | None, bool], Array],
     dispatched: DispatchOutput,
-    adapter_ids: Int[Array, " rows"] | None,
+    inputs: Inputs,
     combine: bool,
 ) -> Float[Array, "rows *k H"]:
     """For a backend that knows nothing of inboxes: its scratch follows the slots it is shown."""
-    rows = dispatched.rows.reshape(-1, dispatched.rows.shape[-1])
-    routing, size = dispatched.local_routing(), dispatched.most_slots
+    rows, routing, adapter_ids, size = (
+        inputs.x,
+        inputs.routing,
+        inputs.adapter_ids,
+        dispatched.most_slots,
+    )
     used = is_routed(routing.ids, dispatched.handle.local_experts)
     if size >= used.size:
         answers = run(rows, routing, adapter_ids, combine)

@@ -10,7 +10,7 @@ from jax.sharding import PartitionSpec
 from jaxtyping import Array, Float, Int
 
 from moe_jax.activation import ActivationLike, as_activation
-from moe_jax.backends.base import Options
+from moe_jax.backends.base import Backend, InboxSteps, Options
 from moe_jax.backends.reference import REFERENCE, reference_layer
 from moe_jax.backends.xla import XLA
 from moe_jax.experts import (
@@ -27,6 +27,7 @@ from moe_jax.exporting import check_static_shape
 from moe_jax.lora import LoRA, check_lora, checked_adapter_ids
 from moe_jax.plan import check_row_count
 from moe_jax.quant.gradients import straight_through
+from moe_jax.quant.rows import QuantizedRows
 from moe_jax.quant.trained import TrainedArray, without_master
 from moe_jax.quantization import rounded_for_training
 from moe_jax.routing.record import Routing, as_routing, checked_ids
@@ -43,6 +44,8 @@ from moe_jax.runner.registry import (
 from moe_jax.runner.sharding import over_tokens
 from moe_jax.runner.tuned import TileSettings, check_tiles, steps_for, usable_tiles
 from moe_jax.runner.unfused import unfused_layer
+
+_PerToken = tuple[Array, Routing, Array | None, QuantizedRows | None]  # As in `Inputs`.
 
 
 def fused_moe(
@@ -100,43 +103,64 @@ def fused_moe(
     check_tiles(tiles, fuse=fuse)
     experts = rounded_for_training(experts, scheme)
     selected = select(backend, layer_problem(x, experts), x)
-    mixed = "w13 and w2 differ in scheme" if is_mixed(experts) else None
-    obstacle = mixed or why_unfused(selected.backend, options.activation)
-    if obstacle := obstacle or why_lora_is_unfused(selected.backend, lora):
+    if obstacle := _why_unfused(selected.backend, experts, options, lora):
         if tiles is not None:
             warnings.warn(f"tiles has no effect: the call is unfused, as {obstacle}.", stacklevel=2)
         fuse, tiles = False, None
     tiles = usable_tiles(tiles, selected.backend, is_named=backend != "auto")
-    return _run(x, routing, experts, lora, adapter_ids, options, selected, fuse, token_spec, tiles)
+    per_token = x, routing, adapter_ids, None
+    return _run(per_token, experts, lora, options, selected, fuse, token_spec, tiles)
+
+
+def on_inbox(inputs: Inputs, options: Options, backend: str, tiles: TileSettings) -> Array | None:
+    """`fused_moe` with `options.load`; or None if this call cannot read an inbox in place."""
+    x, routing, experts, lora, adapter_ids, rounded = inputs
+    check_fit(x, experts, gated=options.activation.gated)
+    _check_routing(x, routing)
+    check_tiles(tiles)
+    selected = select(backend, layer_problem(x, experts), x)
+    is_fused = not _why_unfused(selected.backend, experts, options, lora)
+    can_read = isinstance(selected.backend.steps, InboxSteps)
+    if not (is_fused and can_read) or isinstance(experts.w2, TrainedArray):
+        return None
+    tiles = usable_tiles(tiles, selected.backend, is_named=backend != "auto")
+    return _run(
+        (x, routing, adapter_ids, rounded), experts, lora, options, selected, True, None, tiles
+    )
+
+
+def _why_unfused(
+    backend: Backend, experts: Experts, options: Options, lora: LoRA | None
+) -> str | None:
+    if is_mixed(experts):
+        return "w13 and w2 differ in scheme"
+    return why_unfused(backend, options.activation) or why_lora_is_unfused(backend, lora)
 
 
 # A jit of its own lets a model's like layers share one trace and one set of kernels.
-@functools.partial(jax.jit, static_argnums=(5, 6, 7, 8, 9))
+@functools.partial(jax.jit, static_argnums=(3, 4, 5, 6, 7))
 def _run(
-    x: Array,
-    routing: Routing,
+    per_token: _PerToken,
     experts: Experts,
     lora: LoRA | None,
-    adapter_ids: Array | None,
     options: Options,
     selected: Selected,
     fuse: bool,
     token_spec: PartitionSpec | None,
     tiles: TileSettings,
 ) -> Array:
-    def local(
-        per_token: tuple[Array, Routing, Array | None], weights: tuple[Experts, LoRA | None]
-    ) -> Array:
-        (x, routing, adapter_ids), (experts, lora) = per_token, weights
+    def local(per_token: _PerToken, weights: tuple[Experts, LoRA | None]) -> Array:
+        (x, routing, adapter_ids, rounded), (experts, lora) = per_token, weights
         *leading, hidden = x.shape
         shape = (*leading, hidden) if options.combine else (*routing.ids.shape, hidden)
         if routing.ids.size == 0:
             return jnp.zeros_like(x, shape=shape)
         check_row_count(routing.ids.size)
         x, routing = jax.tree.map(lambda a: a.reshape(math.prod(leading), -1), (x, routing))
-        inputs = Inputs(x, routing, experts, lora, jax.tree.map(jnp.ravel, adapter_ids))
+        inputs = Inputs(x, routing, experts, lora, jax.tree.map(jnp.ravel, adapter_ids), rounded)
         return _on_device(inputs, options, selected, fuse, tiles).reshape(shape)
 
+    x, routing, adapter_ids, rounded = per_token
     experts = cast_matrices(experts, x.dtype)
     ids = (
         routing.ids if routing.ids.dtype == jnp.int32 else checked_ids(routing.ids, len(experts.w2))
@@ -147,14 +171,14 @@ def _run(
         if adapter_ids is not None:
             adapter_ids = checked_ids(adapter_ids, len(lora.down_a))
         lora = jax.tree.map(lambda factor: factor.astype(x.dtype), lora)
-    return over_tokens(local, (x, routing, adapter_ids), (experts, lora), token_spec)
+    return over_tokens(local, (x, routing, adapter_ids, rounded), (experts, lora), token_spec)
 
 
 def _on_device(
     inputs: Inputs, options: Options, selected: Selected, fuse: bool, tiles: TileSettings
 ) -> Array:
     """One device's tokens, on the best path that the backend has."""
-    x, routing, experts, *adapted = inputs
+    (x, routing, experts), adapted = inputs[:3], (inputs.lora, inputs.adapter_ids)
     backend, gated = selected.backend, options.activation.gated
 
     def unfused() -> Array:

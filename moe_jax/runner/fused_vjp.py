@@ -52,7 +52,7 @@ def fused_layer(steps: Steps, selected: Selected, inputs: Inputs, options: Optio
         return passes.forward(steps, options, keep_hidden, shaped(inputs))
 
     def by_xla(inputs: Inputs) -> Array:
-        x, routing, experts, lora, adapter_ids = shaped(inputs)
+        x, routing, experts, lora, adapter_ids, _ = shaped(inputs)
         if lora is None:
             return xla_layer(x, routing, experts, options)
         lora = jax.tree.map(lambda factor: factor[0], lora) if adapter_ids is None else lora
@@ -101,7 +101,8 @@ def fused_layer(steps: Steps, selected: Selected, inputs: Inputs, options: Optio
     experts = dataclasses.replace(experts, b13=in_parts(experts, gated=gated).b13)
     masters, layout = masters_of(experts), experts.layout
     trained = {"w13": masters.w13, "w2": masters.w2} if scheme is None else {}
-    layer = jax.custom_vjp(lambda inputs, trained: (_merging_under_vmap(infer)(inputs), trained))
+    apply = infer if options.load else _merging_under_vmap(infer)  # A load is one example's.
+    layer = jax.custom_vjp(lambda inputs, trained: (apply(inputs), trained))
     layer.defvjp(train, pull_back, symbolic_zeros=True)
     inputs = inputs._replace(
         experts=copies_of(experts), lora=inputs.lora and as_steps_take(inputs.lora)
@@ -111,7 +112,7 @@ def fused_layer(steps: Steps, selected: Selected, inputs: Inputs, options: Optio
 
 
 def _by_name(inputs: Inputs) -> dict[str, Any]:
-    x, routing, experts, lora, _ = inputs
+    x, routing, experts, lora, *_ = inputs
     named = {"x": x, "weights": routing.weights, "b13": experts.b13, "b2": experts.b2, "lora": lora}
     return named if experts.scheme else named | {"w13": experts.w13, "w2": experts.w2}
 

@@ -28,6 +28,7 @@ from moe_jax.backends.base import (
 from moe_jax.experts import Experts, is_pair
 from moe_jax.lora import LoRA
 from moe_jax.plan import collect, take_rows
+from moe_jax.quant.rows import QuantizedRows
 from moe_jax.routing.record import Routing, checked_ids
 from moe_jax.runner.fused_lora import Adapter
 
@@ -40,6 +41,7 @@ class Inputs(NamedTuple):
     experts: Experts
     lora: LoRA | None = None  # `as_steps_take` it.
     adapter_ids: Int[Array, " T"] | None = None
+    rounded: QuantizedRows | None = None  # x as it travelled, for `InboxSteps`.
 
 
 class Saved(NamedTuple):
@@ -65,17 +67,16 @@ class Sum:
 def forward(
     steps: Steps, options: Options, keep_hidden: bool, inputs: Inputs
 ) -> tuple[Array, Saved]:
-    x, routing, experts, lora, adapter_ids = inputs
+    x, routing, experts, lora, adapter_ids, rounded = inputs
     before, after = (routing.weights, None) if options.weight_on_input else (None, routing.weights)
     order = steps.sort(routing.ids, experts)
     adapter = lora and Adapter(cast(LowRankSteps, steps), order, lora, adapter_ids)
 
     up = adapter and adapter.forward(0, x, experts.w13, keep_hidden)
-    a, hidden = steps.up(x, order, experts, options.activation, before, keep_hidden, **_with(up))
-    down, is_out_in = (
-        adapter and adapter.forward(1, a, experts.w2, keep_hidden),
-        experts.layout == "out_in",
-    )
+    more = _with(up) | ({} if rounded is None else {"rounded": rounded})
+    a, hidden = steps.up(x, order, experts, options.activation, before, keep_hidden, **more)
+    down = adapter and adapter.forward(1, a, experts.w2, keep_hidden)
+    is_out_in = experts.layout == "out_in"
     answers = steps.project(a, order, experts.w2, experts.b2, is_out_in, **_with(down))
     saved = Saved(order, hidden, tuple(term.inputs for term in (up, down) if term and keep_hidden))
     return _collect(steps, answers, order, after, options.combine), saved
@@ -94,7 +95,7 @@ def backward(
 
     `sums` has a `Sum` for "w2", and one or a pair for "w13".
     """
-    (x, routing, experts, lora, adapter_ids), (order, hidden, shrunk) = inputs, saved
+    (x, routing, experts, lora, adapter_ids, _), (order, hidden, shrunk) = inputs, saved
     assert hidden is not None
     source, is_in_out = dy.reshape(-1, x.shape[1]), experts.layout == "in_out"
     layout: dict[str, Any] = {"transpose": True} if is_in_out else {}  # Other steps know of none.

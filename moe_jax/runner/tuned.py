@@ -1,8 +1,9 @@
 """From a call's `tiles` argument to the steps that run it."""
 
 import warnings
+from typing import cast
 
-from moe_jax.backends.base import Backend, Options, Steps
+from moe_jax.backends.base import Backend, InboxSteps, Options, Steps
 from moe_jax.runner.passes import Inputs
 from moe_jax.tiling import Tiling
 from moe_jax.tuning.entry import workload_of
@@ -42,10 +43,11 @@ def steps_for(
     backend: Backend, tiles: TileSettings, inputs: Inputs, options: Options
 ) -> Steps | None:
     """`inputs` are one device's, with x as [T, H]."""
-    if tiles is None or backend.tuner is None:
-        return backend.steps
-    if isinstance(tiles, Tuning):
-        x, routing, experts, *_ = inputs
-        workload = workload_of(x, experts, backend.name, gated=options.activation.gated)
-        tiles = tiling_for(tiles, workload, *routing.ids.shape)
-    return backend.tuner.steps(tiles)
+    steps, load = backend.steps, options.load
+    if tiles is not None and backend.tuner is not None:
+        if isinstance(tiles, Tuning):
+            x, routing, experts, *_ = inputs
+            workload = workload_of(x, experts, backend.name, gated=options.activation.gated)
+            tiles = tiling_for(tiles, workload, *((load.usual, 1) if load else routing.ids.shape))
+        steps = backend.tuner.steps(tiles)
+    return cast(InboxSteps, steps).for_load(load) if load else steps

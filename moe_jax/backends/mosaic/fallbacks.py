@@ -5,6 +5,8 @@ cannot run. So on a CPU they are not tested but replaced, here and nowhere else,
 the same result. The same code serves the calls that are past a kernel's limits.
 """
 
+import functools
+
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
@@ -45,10 +47,11 @@ def sorted_copy(rows: Rows, order: Order) -> Rows:
     slots = order.row_slots
 
     def gather(array: Array) -> Array:
-        return jnp.take(array, slots // (len(slots) // len(array)), 0, mode="clip")
+        return jnp.take(array, slots // (order.slot_rows.size // len(array)), 0, mode="clip")
 
     by_xla = interpreting() or not scatter.fits(rows.values)
-    values = gather(rows.values) if by_xla else scatter.scatter_rows(rows.values, order.slot_rows)
+    copy = functools.partial(scatter.scatter_rows, slot_rows=order.slot_rows, count=len(slots))
+    values = gather(rows.values) if by_xla else copy(rows.values)
     return Rows(
         values if rows.scales is None else QuantizedRows(values, gather(rows.scales)),
         slot_weights=None if rows.slot_weights is None else gather(rows.slot_weights),
@@ -68,8 +71,8 @@ def can_quantize_in_gemm(source: Float[Array, "M K"], weights: Weights) -> bool:
 
 
 def weighted_sum(
-    answers: Float[Array, "n H"], order: Order, weights: Float[Array, "T k"] | None
+    answers: Float[Array, "n H"], order: Order, weights: Float[Array, "T k"] | None, clears: bool
 ) -> Float[Array, "T H"]:
-    if interpreting() or not combine.fits(answers, order.slot_rows.shape[1]):
+    if interpreting() or not combine.fits(answers, *order.slot_rows.shape):
         return collect(answers, order.slot_rows, weights, combine=True)
-    return combine.weighted_sum(answers, order, weights)
+    return combine.weighted_sum(answers, order, weights, clears)

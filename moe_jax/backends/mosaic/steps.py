@@ -19,7 +19,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from moe_jax.activation import Activation
-from moe_jax.backends.base import HiddenGradient, LowRank, Options, Order, Problem
+from moe_jax.backends.base import HiddenGradient, Load, LowRank, Options, Order, Problem
 from moe_jax.backends.mosaic import fallbacks
 from moe_jax.backends.mosaic.permute import scatter
 from moe_jax.backends.mosaic.permute.sort import leave_unsorted
@@ -39,7 +39,7 @@ from moe_jax.backends.mosaic.sm90.mainloops.formats import (
     make_mainloop,
     widths_of,
 )
-from moe_jax.backends.operands import AdapterWeights, Rows, Weights, as_weights, wgrad_type
+from moe_jax.backends.operands import AdapterWeights, Count, Rows, Weights, as_weights, wgrad_type
 from moe_jax.experts import Experts, Matrices, scheme_of
 from moe_jax.plan import is_grouped, take_rows
 from moe_jax.quant.rows import QuantizedRows
@@ -66,8 +66,13 @@ class _Hidden(NamedTuple):
 @dataclasses.dataclass(frozen=True)
 class MosaicSteps:
     tiling: Tiling = dataclasses.field(default_factory=Tiling)
+    load: Load | None = None
 
-    combine = staticmethod(fallbacks.weighted_sum)
+    def for_load(self, load: Load) -> "MosaicSteps":
+        return dataclasses.replace(self, load=load)
+
+    def combine(self, answers: Array, order: Order, weights: Array | None) -> Array:
+        return fallbacks.weighted_sum(answers, order, weights, not self.load or self.load.clears)
 
     def sort(self, ids: Int[Array, "T k"], experts: Experts) -> Order:
         height, heights, count = self.tiling.rows, heights_of(experts.scheme), len(experts.w2)
@@ -77,9 +82,11 @@ class MosaicSteps:
             )
         if len(ids) == 1 and height in (None, SlotSchedule.height):
             return leave_unsorted(ids, count)
-        height = height or height_for(ids.size, count, experts.scheme)
+        most, usual, _ = self.load or Load(ids.size, ids.size, True)
+        height = height or height_for(usual, count, experts.scheme)
         next_weights = worth_prefetching(experts.w13, ids.size, height)
-        return fallbacks.sort_slots(ids, count, height, next_weights)
+        order = fallbacks.sort_slots(ids, count, height, next_weights)
+        return order._replace(row_slots=order.row_slots[:most]) if most < ids.size else order
 
     def up(
         self,
@@ -90,14 +97,17 @@ class MosaicSteps:
         input_weights: Array | None,
         keep_hidden: bool,
         low_rank: LowRank | None = None,
+        rounded: QuantizedRows | None = None,
     ) -> tuple[Array | _Quantized, Any]:
         w13 = as_weights(experts.w13, transpose=experts.layout == "out_in")
         schedule = order.schedule
         slot_weights = None if input_weights is None else input_weights.ravel()
-        rows = Rows(source, order.row_slots, slot_weights)
+        rows = _gathered(source, order, slot_weights)
         by_tma = gathers_by_tma(operand_dtype(rows, w13))
         presorts = scatter.pays(order, w13.shape[1] * w13.shape[2], gathers_by_tma=by_tma)
-        if presorts or not fallbacks.can_quantize_in_gemm(source, w13):
+        if rounded is not None:
+            rows = rows._replace(source=rounded)
+        elif presorts or not fallbacks.can_quantize_in_gemm(source, w13):
             rows = rows._replace(source=_operand(source, w13, order.is_routed.any(1)))
         if keep_hidden:  # Or XLA would keep a sorted copy for the backward pass.
             rows = jax.lax.optimization_barrier(rows)
@@ -110,15 +120,15 @@ class MosaicSteps:
         w2 = worth_prefetching(experts.w2, rows.size, schedule.height)
         settings, is_adapted = (experts.b13, activation, keep_hidden, w2), low_rank is not None
         if isinstance(mainloop, BlockwiseMainloop):
-            rounded, a, hidden = forward_blockwise.gemm_act(mainloop, *settings, is_adapted)
+            codes, a, hidden = forward_blockwise.gemm_act(mainloop, *settings, is_adapted)
         else:
             a, hidden = forward.gemm_act(mainloop, *settings)
             if not w13.needs_8_bit_rows:
                 return a, hidden
             is_used = take_rows(order.is_routed.ravel(), order.row_slots)
-            rounded = fallbacks.quantize(a, as_weights(experts.w2, transpose=True), is_used)
-        kept = None if hidden is None else _Hidden(hidden, rounded.scales)
-        return _Quantized(rounded, a if is_adapted else None, source.dtype), kept
+            codes = fallbacks.quantize(a, as_weights(experts.w2, transpose=True), is_used)
+        kept = None if hidden is None else _Hidden(hidden, codes.scales)
+        return _Quantized(codes, a if is_adapted else None, source.dtype), kept
 
     def project(
         self,
@@ -154,7 +164,7 @@ class MosaicSteps:
         hidden, scales = hidden if isinstance(hidden, _Hidden) else (hidden, None)
         if schedule.height > TALLEST:
             schedule = make_schedule(order.bounds, len(order.row_slots), TALLEST)
-        rows = Rows(source, order.row_slots, weights.ravel())
+        rows = _gathered(source, order, weights.ravel())
         if scatter.pays(order, hidden.shape[2], gathers_by_tma=True):
             rows = fallbacks.sorted_copy(rows, order)
         matrices = as_weights(w2, transpose=transpose)
@@ -172,7 +182,7 @@ class MosaicSteps:
             ids, experts = order.schedule.ids[None], len(order.bounds) - 1
             order = fallbacks.sort_slots(ids, experts, order.schedule.height)
             rows = take_rows(rows, order.row_slots)
-        other = Rows(source, order.row_slots)
+        other = _gathered(source, order)
         if scatter.pays(order, rows.shape[1], gathers_by_tma=False):
             other = fallbacks.sorted_copy(other, order)
         return wgrad(rows, other, order.bounds, transpose, outs)
@@ -181,7 +191,7 @@ class MosaicSteps:
         self, source: Any, order: Order, factor: Array, scale: float, is_sorted: bool
     ) -> Array:
         values = source.unrounded if isinstance(source, _Quantized) else source
-        rows = Rows(values, None if is_sorted else order.row_slots)
+        rows = Rows(values) if is_sorted else _gathered(values, order)
         weights = AdapterWeights((factor,), "out_in")
         mainloop = make_mainloop(rows, weights, order.schedule, factor.dtype)
         return forward.gemm(mainloop, None, scale=scale, name="shrink")
@@ -245,6 +255,10 @@ def weight_gradient(
     del precision
     out = wgrad_type(len(bounds) - 1, lhs, rhs, False, dtype)
     return wgrad(lhs, Rows(rhs), bounds, False, [out])[0]
+
+
+def _gathered(source: Array, order: Order, slot_weights: Array | None = None) -> Rows:
+    return Rows(source, order.row_slots, slot_weights, Count(order.slot_rows.size))
 
 
 def _operand(

@@ -4,6 +4,7 @@ A thread sums 8 columns of one token. XLA does this at the memory's full rate to
 shapes in two launches.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -29,13 +30,17 @@ class _Refs(NamedTuple):
     out_gmem: Ref  # [T, H]
 
 
-def fits(answers: Float[Array, "n H"], top_k: int) -> bool:
-    return top_k <= _MOST_CHOICES and answers.nbytes // top_k <= vectors.MOST_BYTES
+def fits(answers: Float[Array, "n H"], tokens: int, top_k: int) -> bool:
+    return top_k <= _MOST_CHOICES and tokens * answers.nbytes // len(answers) <= vectors.MOST_BYTES
 
 
 def weighted_sum(
-    answers: Float[Array, "n H"], order: Order, weights: Float[Array, "T k"] | None
+    answers: Float[Array, "n H"],
+    order: Order,
+    weights: Float[Array, "T k"] | None,
+    clears: bool = True,
 ) -> Float[Array, "T H"]:
+    """Unless it `clears`, nothing is stored for a token that has no answer."""
     tokens, top_k = order.slot_rows.shape
     out = jax.ShapeDtypeStruct((tokens, answers.shape[1]), answers.dtype)
     grid = vectors.Grid(out, warpgroups=1)
@@ -52,7 +57,11 @@ def weighted_sum(
             for row in rows
         ]
 
-        @ptx.when(token < tokens)  # Only now, so that all the loads are in flight together.
+        is_wanted = token < tokens
+        if not clears:
+            is_wanted &= functools.reduce(jnp.logical_or, flags)
+
+        @ptx.when(is_wanted)  # Only now, so that all the loads are in flight together.
         def _store() -> None:
             words = _sum_words(loads, factors, flags, answers.dtype)
             vectors.store(refs.out_gmem, token, column, True, words)

@@ -4,6 +4,7 @@ A gather slows a GEMM by a tenth, however many tiles read the row, or by half as
 brings most rows. The copy is made once, so it pays when the GEMM has many outputs.
 """
 
+import functools
 from typing import NamedTuple
 
 import jax
@@ -35,12 +36,13 @@ def fits(source: Shaped[Array, "M K"]) -> bool:
     return source.nbytes <= vectors.MOST_BYTES
 
 
-@jax.jit  # With one lowering, XLA can see that two steps want the same copy.
+# With one lowering, XLA can see that two steps want the same copy.
+@functools.partial(jax.jit, static_argnums=2)
 def scatter_rows(
-    source: Shaped[Array, "M K"], slot_rows: Int[Array, "T k"]
-) -> Shaped[Array, "n K"]:
+    source: Shaped[Array, "M K"], slot_rows: Int[Array, "T k"], count: int
+) -> Shaped[Array, "count K"]:
     """Each thread reads a piece of the source once, and stores it in the rows of all its slots."""
-    count, copies = slot_rows.size, slot_rows.size // len(source)
+    copies = slot_rows.size // len(source)
     grid = vectors.Grid(jax.ShapeDtypeStruct(source.shape, source.dtype), warpgroups=2)
 
     def kernel(refs: _Refs) -> None:

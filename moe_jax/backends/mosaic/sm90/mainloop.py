@@ -234,14 +234,14 @@ class Mainloop(abc.ABC):
             places_smem = work.pipe.mail_smem.at[:, MAIL_HEADER:]
             post_by_row(places_smem, work, self.finder(refs, len(self.rows.values)))
         if self.rows.slot_weights is not None:
-            slot_of = self.finder(refs, self.rows.size)
+            slot_of = self.finder(refs, self.rows.slots)
             post_by_row(rows.slot_weights_smem, work, lambda r: rows.slot_weights_gmem[slot_of(r)])
 
     def finder(self, refs: GemmRefs, entries: int) -> RowOf:
         """Finds a sorted row in an array with an entry for each token, or for each slot."""
         if not self.is_gathered:
             return lambda row: row
-        repeat = self.rows.size // entries
+        repeat = self.rows.slots // entries
         return lambda row: ptx.div(refs.schedule.slot(refs.rows.row_slots_gmem, row), repeat)
 
     def source_row(self, work: Work, row: Scalar) -> Scalar:

@@ -107,7 +107,7 @@ def wgrad(
 
         if adds and PREFETCH == 1:
             pre()
-        _load(refs, config, work, corner, stage)
+        _load(refs, config, work, corner, stage, source.repeat)
         if adds and PREFETCH == 2:
             pre()
 
@@ -165,14 +165,15 @@ def _offset(config: TileConfig, work: Work, slab: Scalar | int) -> Scalar | int:
     return (slab * config.consumers + work.consumer) * SLAB
 
 
-def _load(refs: _Refs, config: TileConfig, work: Work, corner: _Corner, stage: Scalar) -> None:
+def _load(
+    refs: _Refs, config: TileConfig, work: Work, corner: _Corner, stage: Scalar, repeat: int
+) -> None:
     """A stage holds 64 lines for each slab of the rows, and then for each slab of the source."""
     tile, ring, lines_smem = work.tile, work.pipe.ring, work.pipe.lines.operands_smem
 
     def row_of(row: Scalar) -> Scalar:
         if refs.row_slots_gmem is None:
             return row
-        repeat = refs.row_slots_gmem.shape[0] // refs.source_gmem.shape[0]
         return div(refs.row_slots_gmem[row], repeat)
 
     def one_step(step: Scalar, stage: Scalar) -> Scalar:
