@@ -52,7 +52,7 @@ JOBS = {
     ("frozen bf16", 8192): _job(None),
     **{
         (f"frozen {scheme}", 8192): _job("frozen bf16", scheme=scheme)
-        for scheme in ("fp8_block", "int4_w4a16", "mxfp4")
+        for scheme in ("fp8_block", "int4_w4a16", "mxfp4", "nvfp4")
     },
     ("LoRA on bf16", 8192): _job("frozen bf16", stack=()),
     ("LoRA on int4_w4a16", 8192): _job("frozen int4_w4a16", scheme="int4_w4a16", stack=()),

@@ -16,12 +16,6 @@ from moe_jax.routing.scores import Score
 from moe_jax.routing.selection import Selection
 from moe_jax.tiling import Tiling
 
-# The schemes that the package's own GPU kernels read.
-KERNEL_SCHEMES = (
-    *("fp8_tensor", "fp8_channel", "fp8_block", "int8_channel", "int8_block"),
-    *("int8_w8a16", "int4_w4a16", "mxfp4"),
-)
-
 
 class Load(NamedTuple):
     """What is known of a call on a dispatcher's inbox, where most slots name no expert.

@@ -170,7 +170,7 @@ def check_batch_invariance(layer: Any, x: Float[Array, "... H"]) -> None:
     for lora in adapters_of(layer) if device_of(x).is_gpu else ():
         if obstacle := why_lora_is_unfused(backend_named(batch_invariance.BACKEND), lora):
             batch_invariance.refuse(
-                f"XLA would combine the answers, as {obstacle}", "Call merged() first"
+                f"XLA would combine the answers, as {obstacle}", "Pass fewer adapters"
             )
 
 

@@ -51,16 +51,12 @@ class Adapter(NamedTuple):
     def forward(self, gemm: int, source: Any, matrices: Any, keep: bool) -> LowRank:
         """The term of the first GEMM, 0, whose source is x; or of the second.
 
-        Unless t is to be kept, that GEMM may compute it in passing.
+        If all rows take one adapter and t is not to be kept, that GEMM may compute it in passing.
         """
         (a, b), ids = _pairs(self.lora)[gemm], self.adapter_ids
         a, b = a.reshape(*a.shape[:2], -1, a.shape[-1]), b.reshape(*b.shape[:2], -1, *b.shape[-2:])
-        own, has_one_adapter = a.shape[2] // b.shape[-1], ids is None or len(ids) == 1
-        if (
-            has_one_adapter
-            and not keep
-            and self.steps.shrinks_in_gemm(self.order, matrices, a, own)
-        ):
+        own, may_defer = a.shape[2] // b.shape[-1], not keep and (ids is None or len(ids) == 1)
+        if may_defer and self.steps.shrinks_in_gemm(self.order, matrices, a, own):
             return LowRank(Shrink(a, self.lora.scale, ids), b)
         t = self._shrink(source, a, is_sorted=gemm == 1)
         return LowRank(t.reshape(*t.shape[:2], own, -1), b)

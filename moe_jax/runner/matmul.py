@@ -31,13 +31,12 @@ def differentiable_matmul(
         bounds = warn_if_lowered_for_gpu(bounds)
     if backend.weight_gradient is None:
         return backend.matmul(lhs, as_cast(rhs), bounds, precision=precision, **settings)
-    outer, dweight_dtype = (
-        functools.partial(backend.weight_gradient, precision=precision),
-        lhs.dtype,
-    )
+    outer = functools.partial(backend.weight_gradient, precision=precision)
+    dweight_dtype = lhs.dtype
     if isinstance(rhs, Prepared) and isinstance(backend.steps, InPlaceSteps):
         outer, dweight_dtype = functools.partial(outer, dtype=rhs.dtype), rhs.dtype
-        rhs, master = rhs.copy, rhs.master
+        master: Matrices = rhs.master
+        rhs = rhs.copy
     else:
         rhs = master = as_cast(rhs)
     by_xla = functools.partial(XLA.matmul, precision=precision)

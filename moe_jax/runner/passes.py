@@ -16,15 +16,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from moe_jax.backends.base import (
-    Combiner,
-    InPlaceSteps,
-    LowRank,
-    LowRankSteps,
-    Options,
-    Order,
-    Steps,
-)
+from moe_jax.backends.base import Combiner, InPlaceSteps, LowRankSteps, Options, Order, Steps
 from moe_jax.experts import Experts, is_pair
 from moe_jax.lora import LoRA
 from moe_jax.plan import collect, take_rows
@@ -47,7 +39,7 @@ class Inputs(NamedTuple):
 class Saved(NamedTuple):
     order: Order
     hidden: Any  # h [parts, n, I] as `up` gave it, or None.
-    shrunk: tuple[Array, ...] = ()  # With LoRA, each GEMM's t.
+    shrunk: tuple[Any, ...] = ()  # With LoRA, each GEMM's t.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,19 +59,18 @@ class Sum:
 def forward(
     steps: Steps, options: Options, keep_hidden: bool, inputs: Inputs
 ) -> tuple[Array, Saved]:
-    x, routing, experts, lora, adapter_ids, rounded = inputs
+    x, routing, experts, *_ = inputs
     before, after = (routing.weights, None) if options.weight_on_input else (None, routing.weights)
-    order = steps.sort(routing.ids, experts)
-    adapter = lora and Adapter(cast(LowRankSteps, steps), order, lora, adapter_ids)
+    order, is_out_in = steps.sort(routing.ids, experts), experts.layout == "out_in"
+    adapter = _adapter(steps, order, inputs)
 
-    up = adapter and adapter.forward(0, x, experts.w13, keep_hidden)
-    more = _with(up) | ({} if rounded is None else {"rounded": rounded})
-    a, hidden = steps.up(x, order, experts, options.activation, before, keep_hidden, **more)
-    down = adapter and adapter.forward(1, a, experts.w2, keep_hidden)
-    is_out_in = experts.layout == "out_in"
-    answers = steps.project(a, order, experts.w2, experts.b2, is_out_in, **_with(down))
-    saved = Saved(order, hidden, tuple(term.inputs for term in (up, down) if term and keep_hidden))
-    return _collect(steps, answers, order, after, options.combine), saved
+    up = adapter.forward(0, x, experts.w13, keep_hidden) if adapter else None
+    extras = _given(low_rank=up, rounded=inputs.rounded)
+    a, hidden = steps.up(x, order, experts, options.activation, before, keep_hidden, **extras)
+    down = adapter.forward(1, a, experts.w2, keep_hidden) if adapter else None
+    answers = steps.project(a, order, experts.w2, experts.b2, is_out_in, **_given(low_rank=down))
+    shrunk = (up.inputs, down.inputs) if up and down and keep_hidden else ()
+    return _collect(steps, answers, order, after, options.combine), Saved(order, hidden, shrunk)
 
 
 def backward(
@@ -95,42 +86,26 @@ def backward(
 
     `sums` has a `Sum` for "w2", and one or a pair for "w13".
     """
-    (x, routing, experts, lora, adapter_ids, _), (order, hidden, shrunk) = inputs, saved
-    assert hidden is not None
+    (x, routing, experts, *_), (order, hidden, shrunk) = inputs, saved
     source, is_in_out = dy.reshape(-1, x.shape[1]), experts.layout == "in_out"
-    layout: dict[str, Any] = {"transpose": True} if is_in_out else {}  # Other steps know of none.
-    adapter = lora and Adapter(cast(LowRankSteps, steps), order, lora, adapter_ids)
+    adapter, keep_scaled = _adapter(steps, order, inputs), bool(wanted & {"w2", "lora"})
+    output_weights = None if options.weight_on_input else routing.weights
 
-    down, keep_scaled = adapter and adapter.dgrad(1, source), bool(wanted & {"w2", "lora"})
+    down = adapter.dgrad(1, source) if adapter else None
+    extras = _given(low_rank=down, transpose=is_in_out or None)
     dh, dweight, scaled = steps.hidden_gradient(
-        source,
-        order,
-        experts.w2,
-        hidden,
-        routing.weights,
-        options,
-        keep_scaled,
-        **layout | _with(down),
+        source, order, experts.w2, hidden, routing.weights, options, keep_scaled, **extras
     )
-    up = adapter and adapter.dgrad(0, dh)
-
-    def weighted(rows: Array) -> Array:
-        """Rows that stand for the second GEMM's input, times any weight on its output."""
-        if options.weight_on_input:
-            return rows
-        weights = take_rows(routing.weights.ravel(), order.row_slots)
-        return (
-            rows.T.astype(jnp.float32) * jax.lax.broadcast_to_rank(weights, rows.ndim)
-        ).T.astype(x.dtype)
+    up = adapter.dgrad(0, dh) if adapter else None
 
     grads: dict[str, Any] = {}
     if "lora" in wanted and adapter and up and down and scaled is not None:
-        ts, us = (shrunk[0], weighted(shrunk[1])), (up.inputs, down.inputs)
-        grads["lora"] = adapter.wgrad(ts, us, x, dh, scaled, source)
+        ts = shrunk[0], _weighted(shrunk[1], order, output_weights)
+        grads["lora"] = adapter.wgrad(ts, (up.inputs, down.inputs), x, dh, scaled, source)
     if "x" in wanted:
         w13, sides = experts.w13, (x.shape[1], -1) if is_in_out else (-1, x.shape[1])
         matrices = w13 if is_pair(w13) or experts.scheme else w13.reshape(len(w13), *sides)
-        rows = steps.project(dh, order, matrices, None, transpose=is_in_out, **_with(up))
+        rows = steps.project(dh, order, matrices, None, transpose=is_in_out, **_given(low_rank=up))
         grads["x"] = _collect(steps, rows, order, None, combine=True)
     if "weights" in wanted:
         grads["weights"] = take_rows(dweight, order.slot_rows)
@@ -147,15 +122,29 @@ def backward(
         )
         grads["b13"] = totals[..., 0].reshape(experts.b13.shape).astype(experts.b13.dtype)
     if "b2" in wanted and experts.b2 is not None:
-        factors = weighted(jnp.ones_like(x, shape=(len(dh), _NARROWEST)))
+        factors = _weighted(jnp.ones_like(x, shape=(len(dh), _NARROWEST)), order, output_weights)
         totals = steps.outer(factors, source, order, transpose=False)
         grads["b2"] = totals[:, 0].astype(experts.b2.dtype)
     return grads
 
 
-def _with(term: LowRank | None) -> dict[str, Any]:
-    """The keyword for `LowRankSteps`, which other steps do not know."""
-    return {} if term is None else {"low_rank": term}
+def _adapter(steps: Steps, order: Order, inputs: Inputs) -> Adapter | None:
+    if inputs.lora is None:
+        return None
+    return Adapter(cast(LowRankSteps, steps), order, inputs.lora, inputs.adapter_ids)
+
+
+def _given(**keywords: Any) -> dict[str, Any]:
+    """Those that are not None. Steps that lack an ability do not know its keyword."""
+    return {name: value for name, value in keywords.items() if value is not None}
+
+
+def _weighted(rows: Float[Array, "n ..."], order: Order, weights: Array | None) -> Array:
+    """Each row times its slot's weight, if there are any."""
+    if weights is None:
+        return rows
+    by_row = jnp.expand_dims(take_rows(weights.ravel(), order.row_slots), range(1, rows.ndim))
+    return (rows.astype(jnp.float32) * by_row).astype(rows.dtype)
 
 
 def _wgrad(

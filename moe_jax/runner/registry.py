@@ -100,7 +100,7 @@ def why_lora_is_unfused(backend: Backend, lora: LoRA | None) -> str | None:
         return "LoRA's products run as GEMMs of their own"
     adapters, rank = count_adapters(lora) or 1, max(lora.up_b.shape[-1], lora.down_b.shape[-1])
     if adapters > 1 and adapters * padded_rank(rank, adapters) > MOST_RANKS:
-        return f"{adapters} adapters of rank {rank} are more than the {MOST_RANKS} ranks of a fused call"
+        return f"{adapters} adapters of rank {rank} exceed a fused call's {MOST_RANKS} ranks"
     return None
 
 

@@ -46,7 +46,7 @@ class Call:
         return [ids, self.weigh(logits, ids)]
 
     def by_kernel(self, logits: Float[Array, "... E"], bias: Array | None = None) -> list[Array]:
-        return list(over_tokens(lambda own, bias: self.launch(*own, bias), (logits,), bias, None))
+        return list(over_tokens(lambda own, bias: self.launch(own[0], bias), (logits,), bias, None))
 
     def launch(
         self, logits: Float[Array, "... E"], bias: Array | None, ids: Array | None = None

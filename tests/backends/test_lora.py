@@ -165,7 +165,13 @@ def test_the_factors_read_activations_that_are_not_rounded_to_8_bits(backend, dt
     layer = random_layer(90, 256, 128, dtype=dtype)
     zeros = quantize(jax.tree.map(np.zeros_like, layer.experts), "fp8_block")
     lora = random_lora(layer.experts, 16)
-    assert_conforms(layer._replace(experts=zeros), lora, backend=backend)
+    got = with_lora_gradients(fused_moe, layer._replace(experts=zeros), lora, backend=backend)
+
+    wide = layer._replace(x=in_float32(layer.x), experts=zeros)
+    expected = with_lora_gradients(by_merging, wide, lora)
+    if backend == "mosaic":  # It takes this one with the activations that the experts read.
+        assert_close(got.pop("weights"), expected.pop("weights"), 3e-2)
+    assert_close(got, expected, TOLERANCE[dtype])
 
 
 @backends(XLA)

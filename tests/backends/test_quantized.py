@@ -288,7 +288,8 @@ def test_gradients_reach_tokens_routing_weights_and_biases(backend, dtype, fuse,
 )
 @pytest.mark.parametrize("name", FORMATS)
 def test_the_backward_pass_reads_every_format(backend, dtype, name):
-    assert_dx_matches_reference(uneven_layer(300, 328, 200, 3, 2, dtype=dtype), name, backend)
+    make = random_layer if "tensor" in name else uneven_layer  # One scale cannot span that range.
+    assert_dx_matches_reference(make(300, 328, 200, 3, 2, dtype=dtype), name, backend)
 
 
 @pytest.mark.parametrize("backend", [on_gpu("mosaic"), on_triton("triton")])
@@ -298,7 +299,7 @@ def test_the_backward_pass_reads_every_format(backend, dtype, name):
         ("fp8_block", (9000, 1160, 1032, 4, 2), "bfloat16", "silu"),
         ("int4_w4a16 g32 zeros", (9000, 1160, 1032, 4, 2), "bfloat16", "silu"),
         ("fp8_block", (1, 264, 392), "float16", "plain_relu2"),
-        ("mxfp4", (1, 264, 392), "float16", "silu"),
+        ("nvfp4", (1, 264, 392), "float16", "silu"),
     ],
 )
 def test_the_backward_pass_of_large_batches_and_of_one_token(

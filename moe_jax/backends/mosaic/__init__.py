@@ -8,11 +8,15 @@ import functools
 import jax
 import jax.numpy as jnp
 
-from moe_jax.backends.base import KERNEL_SCHEMES, Backend, Problem
+from moe_jax.backends.base import Backend, Problem
 from moe_jax.compat import HAS_MOSAIC
 from moe_jax.device import Device
 
 MOST_EXPERTS = 4096  # The sort keeps two counters for each in shared memory.
+_SCHEMES = (
+    *("fp8_tensor", "fp8_channel", "fp8_block", "int8_channel", "int8_block"),
+    *("int8_w8a16", "int4_w4a16", "mxfp4", "nvfp4"),
+)
 
 
 def device_obstacle(device: Device) -> str | None:
@@ -34,8 +38,8 @@ def load() -> Backend:
         steps=steps.MosaicSteps(),
         tuner=steps.MosaicTuner(),
         router=steps.MosaicRouter(),
-        schemes=KERNEL_SCHEMES,
-        dgrad_schemes=KERNEL_SCHEMES,
+        schemes=_SCHEMES,
+        dgrad_schemes=_SCHEMES,
         obstacle=_obstacle,
     )
 

@@ -6,7 +6,7 @@ Steps.project          sm90/kernels/forward.py: gemm
 Steps.combine          permute/combine.py
 Steps.hidden_gradient  sm90/kernels/dgrad.py
 Steps.outer, wgrad     sm90/kernels/wgrad.py
-Steps.shrink           sm90/kernels/forward.py: gemm, with sm90/low_rank.py for the other half of LoRA
+Steps.shrink           sm90/kernels/forward.py: gemm. The rest of LoRA is sm90/low_rank.py
 """
 
 import dataclasses
@@ -24,8 +24,9 @@ from moe_jax.backends.mosaic import fallbacks
 from moe_jax.backends.mosaic.permute import scatter
 from moe_jax.backends.mosaic.permute.sort import leave_unsorted
 from moe_jax.backends.mosaic.router.kernel import route
+from moe_jax.backends.mosaic.schedule.config import TALLEST_TILE, WIDEST
 from moe_jax.backends.mosaic.schedule.prefetch import worth_prefetching
-from moe_jax.backends.mosaic.schedule.work_tiles import SlotSchedule, make_schedule
+from moe_jax.backends.mosaic.schedule.work_tiles import Schedule, SlotSchedule, make_schedule
 from moe_jax.backends.mosaic.sm90.gemm import gathers_by_tma
 from moe_jax.backends.mosaic.sm90.kernels import forward, forward_blockwise
 from moe_jax.backends.mosaic.sm90.kernels.dgrad import TALLEST, dgrad_act
@@ -140,11 +141,12 @@ class MosaicSteps:
         low_rank: LowRank | None = None,
     ) -> Array:
         weights = as_weights(matrices, transpose=transpose, splits_k=True)
-        # The tuner times only the widths of the forward pass's mainloop.
-        features = None if weights.is_read_backwards else self.tiling.down_features
+        schedule, features = order.schedule, self.tiling.down_features
+        if weights.is_read_backwards:
+            schedule, features = _backwards_tiles(order)
         source = rows.rows if isinstance(rows, _Quantized) else rows
         mainloop = make_mainloop(
-            Rows(source), weights, order.schedule, rows.dtype, features, low_rank=low_rank
+            Rows(source), weights, schedule, rows.dtype, features, low_rank=low_rank
         )
         return _gemm(mainloop, None if bias is None else bias[:, None])
 
@@ -190,7 +192,7 @@ class MosaicSteps:
     def shrink(
         self, source: Any, order: Order, factor: Array, scale: float, is_sorted: bool
     ) -> Array:
-        values = source.unrounded if isinstance(source, _Quantized) else source
+        values: Any = source.unrounded if isinstance(source, _Quantized) else source
         rows = Rows(values) if is_sorted else _gathered(values, order)
         weights = AdapterWeights((factor,), "out_in")
         mainloop = make_mainloop(rows, weights, order.schedule, factor.dtype)
@@ -255,6 +257,14 @@ def weight_gradient(
     del precision
     out = wgrad_type(len(bounds) - 1, lhs, rhs, False, dtype)
     return wgrad(lhs, Rows(rhs), bounds, False, [out])[0]
+
+
+def _backwards_tiles(order: Order) -> tuple[Schedule | SlotSchedule, int | None]:
+    """For dx through codes. Tiles twice as tall and half as wide unpack each code half as often."""
+    rows, experts = len(order.row_slots), len(order.bounds) - 1
+    if order.schedule.height < TALLEST or rows < experts * 1.5 * TALLEST:
+        return order.schedule, None
+    return make_schedule(order.bounds, rows, TALLEST_TILE), WIDEST // 2
 
 
 def _gathered(source: Array, order: Order, slot_weights: Array | None = None) -> Rows:

@@ -12,6 +12,7 @@ from moe_jax.backends.mosaic.primitives.smem import SLAB
 ROW_MULTIPLE = 16  # Of every tile's height, and of the chunks in which its results are stored.
 HEIGHTS = (16, 32, 64, 96, 128, 160, 192)
 WIDEST = 4 * SLAB
+TALLEST_TILE = 256  # That TMA can load. It leaves registers for one slab.
 _LARGEST_STAGE = 576  # lines. Three such fit in shared memory.
 
 

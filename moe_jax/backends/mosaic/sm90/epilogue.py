@@ -105,8 +105,8 @@ class Pieces(NamedTuple):
 
         def copy(size: int, done: Scalar, index: Scalar) -> None:
             top = done + index * size
-            for piece, (out_gmem, index) in enumerate(targets):
-                self.store(work, stage, piece, out_gmem, (pl.ds(first + top, size), *index), top)
+            for piece, (out_gmem, rest) in enumerate(targets):
+                self.store(work, stage, piece, out_gmem, (pl.ds(first + top, size), *rest), top)
 
         left = rows
         for size in (size for size in _COPY_HEIGHTS if size <= self.height):

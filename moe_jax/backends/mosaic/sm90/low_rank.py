@@ -98,7 +98,7 @@ def operand_stages(mainloop: Mainloop, tile: WorkTile) -> Scalar | int:
 
 
 def fewest_lines(mainloop: Mainloop) -> int:
-    """That a stage needs for one term, and for the 64 rows that wgmma reads of a short A operand."""
+    """That a stage needs for its terms. wgmma reads 64 rows of an A operand, however short."""
     if (terms := _terms_of(mainloop)) is None:
         return 0
     overrun = SLAB * (mainloop.feature_axis == 1 and mainloop.config.height < SLAB)

@@ -15,6 +15,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 import jax.numpy as jnp
+from jax import lax
 from jax.experimental import pallas as pl
 from jaxtyping import Array, Float
 
@@ -267,13 +268,15 @@ class Mainloop(abc.ABC):
         inside = [self.feature(work, slab) < self.outputs for slab in range(self.slabs)]
         return [wgmma.Extent(heights, jnp.where(flag, work.tile.rows, 0)) for flag in inside]
 
-    def accumulators(self) -> list[Acc]:
-        """One for each slab.
+    def blank(self, width: int, dtype: Any) -> Acc:
+        """ptxas takes a true blank's registers to be always in use, which leaves none for a copy."""
+        if not self.copies_results:
+            return wgmma.blank(width, dtype)
+        return lax.optimization_barrier(wgmma.zeros(width, dtype))  # Or it serialises the wgmmas.
 
-        Zeros are needed if a tile may have no K step. They also free the registers for a copy:
-        ptxas takes those of a blank to be in use all the time.
-        """
-        start = wgmma.zeros if self.schedule.has_gaps or self.copies_results else wgmma.blank
+    def accumulators(self) -> list[Acc]:
+        """One for each slab. They need be zeros only if a tile may have no K step."""
+        start = wgmma.zeros if self.schedule.has_gaps else self.blank
         dtype = wgmma.acc_dtype(self.row_dtype)
         return [start(self.config.height, dtype) for _ in range(self.slabs)]
 

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jaxtyping import Array
 
 from moe_jax.backends.mosaic.primitives import ptx
 from moe_jax.backends.mosaic.primitives.launch import Allocation
@@ -19,9 +18,6 @@ Release = Callable[[], None]
 # Given the accumulators, a K step and its stage, issues the step's wgmmas. It calls `Release` once
 # it has waited for those of the step before, which frees that step's stage.
 Issue = Callable[[Tree, Scalar, Scalar, Release], Tree]
-Read = Callable[[Scalar], Array]  # Brings a stage's first operand into registers.
-# Likewise, given that operand. It reads the next step's, waits for all its wgmmas, and gives both.
-IssueAhead = Callable[[Tree, Array, Scalar, Scalar, Callable[[], Array]], tuple[Tree, Array]]
 
 
 class Ring(NamedTuple):
@@ -92,33 +88,6 @@ class Ring(NamedTuple):
         acc = wgmma.finish(acc)
         release(last)
         return acc
-
-    def consume_ahead(
-        self, steps: Scalar | int, stage: Scalar, read: Read, issue: IssueAhead[Tree], acc: Tree
-    ) -> Tree:
-        """`consume`, where a step's first operand is read while the step before is multiplied."""
-
-        def one_step(step: Scalar, state: tuple[Tree, Array, Scalar]) -> Any:
-            (acc, operand, stage), has_next = state, step + 1 < steps
-            following = self.next(stage)
-
-            def read_ahead() -> Array:
-                ptx.when(has_next)(lambda: self.await_full(following))
-                return read(jnp.where(has_next, following, stage))  # Or in vain, with no branch.
-
-            acc, operand = issue(acc, operand, step, stage, read_ahead)
-            ptx.fence_proxies()  # For this stage's ordinary loads, and the next one's gathered rows.
-            self.release(stage)
-            return acc, operand, following
-
-        def all_steps() -> Tree:
-            self.await_full(stage)
-            ptx.fence_proxies()
-            return wgmma.finish(lax.fori_loop(0, steps, one_step, (acc, read(stage), stage))[0])
-
-        return (
-            all_steps() if isinstance(steps, int) else ptx.cond(steps > 0, all_steps, lambda: acc)
-        )
 
 
 def _barriers(count: int, arrivals: int) -> Any:

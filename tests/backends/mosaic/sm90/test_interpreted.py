@@ -96,6 +96,7 @@ def test_grouped_matmul_zeroes_the_rows_of_no_group():
         ("int8_channel", {}, 2e-2),
         ("fp8_block", {}, 3e-2),
         ("int8_block", {}, 2e-2),
+        ("nvfp4", {}, 1e-2),
         ("int4_w4a16", {"group_size": 32, "zero_points": True}, 1e-2),
     ],
 )

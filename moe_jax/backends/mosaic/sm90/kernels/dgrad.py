@@ -55,7 +55,7 @@ class _Refs(NamedTuple):
     partial_dw_gmem: Ref  # [columns · consumers, n]
     scaled_gmem: Ref | None  # [n, I]: a′, if it is kept.
     partial_dw_smem: Ref  # [stages, consumers, warps, a chunk's rows]
-    scales_gmem: Ref | None  # [G, n]: those with which a was rounded, if dw needs them.
+    scales_gmem: Ref  # [G, n]: those with which a was rounded, or None if dw needs none.
     scales_smem: tuple[Ref, ...]  # For each slab, [mailboxes, rows].
 
 

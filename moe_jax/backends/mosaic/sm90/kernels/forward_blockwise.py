@@ -72,9 +72,9 @@ def gemm_act(
                 inputs = [h * broadcast(own, h.shape, 0) for h in inputs]
             slabs += activate_slabs(activation, inputs)
             if kept:
-                values = hidden[index::outs] * keep_hidden + slabs[-1:] * keep_unrounded
+                floats = hidden[index::outs] * keep_hidden + slabs[-1:] * keep_unrounded
                 with store_stage(work, stage, first + index) as ours:
-                    pieces.write(_for_kept(work), ours, values, transpose=False)
+                    pieces.write(_for_kept(work), ours, floats, transpose=False)
         for index in range(per_part):
             block = jnp.concatenate(slabs[2 * index : 2 * index + 2], axis=1)
             values, scales = _quantize(block, mainloop.row_dtype)

@@ -36,7 +36,6 @@ from moe_jax.backends.mosaic.sm90.ring import Release
 from moe_jax.backends.operands import Rows
 from moe_jax.device import device_of
 
-PREFETCH = 2
 _BAND = 8  # Tiles that run together are this many along N and many along H, to hit L2.
 
 
@@ -91,25 +90,21 @@ def wgrad(
         top = down * config.features
         return _Corner(part, top, left, column=part * sides[0] + top)
 
+    def index_of(work: Work, window: tuple[pl.Slice, pl.Slice]) -> tma.Index:
+        return work.tile.expert, *(window[::-1] if transpose else window)
+
     def load(refs: _Refs, work: Work, stage: Scalar) -> None:
         corner = corner_of(work)
 
         def prefetch_from(out_gmem: Ref) -> None:
             for top in range(0, config.features, SLAB):
                 window = pl.ds(corner.top + top, SLAB), pl.ds(corner.left, config.height)
-                tma.prefetch_window(
-                    out_gmem, (work.tile.expert, *(window[::-1] if transpose else window))
-                )
+                tma.prefetch_window(out_gmem, index_of(work, window))
 
-        def pre():
+        _load(refs, config, work, corner, stage, source.repeat)
+        if adds:  # The additions then find the sums in L2. Asked for sooner, they leave it again.
             prefetches = [functools.partial(prefetch_from, it) for it in refs.outs_gmem]
             ptx.when(work.tile.rows > 0)(lambda: lax.switch(corner.part, prefetches))
-
-        if adds and PREFETCH == 1:
-            pre()
-        _load(refs, config, work, corner, stage, source.repeat)
-        if adds and PREFETCH == 2:
-            pre()
 
     def compute(refs: _Refs, work: Work, stage: Scalar) -> None:
         accs = _multiply(refs, config, work, corner_of(work), stage)
@@ -130,8 +125,7 @@ def wgrad(
                     pl.ds(top, SLAB),
                     pl.ds(corner.left + (half * strips + strip) * width, width),
                 )
-                index = work.tile.expert, *(window[::-1] if transpose else window)
-                pieces.store(work, stage, strip, out_gmem, index, add=adds)
+                pieces.store(work, stage, strip, out_gmem, index_of(work, window), add=adds)
 
         stores = [functools.partial(store_in, out_gmem) for out_gmem in refs.outs_gmem]
         if adds:  # An idle expert's zeros need not be added.

@@ -24,6 +24,7 @@ from moe_jax.backends.mosaic.sm90.pipeline import PerStage, Work
 from moe_jax.backends.mosaic.sm90.primitives import unpack_transposed
 from moe_jax.backends.mosaic.sm90.primitives.fragments import load_by_warp
 from moe_jax.backends.mosaic.sm90.ring import Fill
+from moe_jax.quant.array import NVFP4Array
 from moe_jax.quant.blocks import pad_to_blocks
 from moe_jax.quant.codes import from_e8m0
 from moe_jax.quant.packing import TILE
@@ -71,6 +72,8 @@ class BackwardsMainloop(MixedInputMainloop):
             codes = Buffer((self.width // LINE, SLAB, LINE), matrices.data.dtype, (SWIZZLE,))
         scales = from_e8m0(matrices.scales) if matrices.scheme == "mxfp4" else matrices.scales
         scales = scales.astype(jnp.float32) * self.recipe.gains(dtype)[1]
+        if isinstance(matrices, NVFP4Array):
+            scales *= matrices.matrix_scale[..., None, None]
         zeros: Any = None, None
         if matrices.zero_points is not None:
             zeros = by_output(matrices.zero_points.astype(jnp.float32) + self.recipe.bias)

@@ -159,8 +159,8 @@ class BlockwiseMainloop(DenseMainloop):
 
         lax.fori_loop(working, steps, idle, stage)  # A consumer with no rows only frees the stages.
         kind = Int8Acc if self.is_integer else Fp8Acc
-        start = wgmma.zeros if self.copies_results else wgmma.blank
-        acc = ring.consume(working, stage, issue, kind.empty(self.blocks, self.block_width, start))
+        empty = kind.empty(self.blocks, self.block_width, self.blank)
+        acc = ring.consume(working, stage, issue, empty)
         pingpong.end_turns(rank)
         offsets = range(0, self.block_width, SLAB)
         return lambda _: [block[:, i : i + SLAB] for block in acc.result() for i in offsets]

@@ -89,7 +89,15 @@ def make_mainloop(
         else 1
     )
     config = TileConfig(height, features, sms, consumers, k_lines)
-    return kind(rows, weights, schedule, config, dtype, low_rank, copies_results=bool(low_rank and weights.scheme))
+    return kind(
+        rows,
+        weights,
+        schedule,
+        config,
+        dtype,
+        low_rank,
+        copies_results=bool(low_rank and weights.scheme),
+    )
 
 
 def _widths(kind: type[Mainloop], parts: int, activates: bool) -> tuple[int, ...]:

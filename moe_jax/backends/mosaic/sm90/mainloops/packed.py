@@ -1,4 +1,4 @@
-"""The forward pass on packed int8, int4 or MXFP4 weights, which lie as wgmma's A operand does."""
+"""The forward pass on packed int8, int4 or fp4 weights, which lie as wgmma's A operand does."""
 
 import dataclasses
 from typing import Any, NamedTuple
@@ -13,11 +13,11 @@ from moe_jax.backends.mosaic.primitives import tma
 from moe_jax.backends.mosaic.primitives.launch import Buffer
 from moe_jax.backends.mosaic.primitives.ptx import Ref, Scalar, div
 from moe_jax.backends.mosaic.primitives.smem import SLAB
-from moe_jax.backends.mosaic.sm90.mainloop import GemmRefs
+from moe_jax.backends.mosaic.sm90.mainloop import AccOf, GemmRefs
 from moe_jax.backends.mosaic.sm90.mainloops.mixed_input import TMA_ALIGNMENT, MixedInputMainloop
 from moe_jax.backends.mosaic.sm90.pipeline import PerStage, Work
-from moe_jax.backends.mosaic.sm90.primitives.fragments import broadcast, load_along
-from moe_jax.backends.mosaic.sm90.primitives.unpack import unpack_slab
+from moe_jax.backends.mosaic.sm90.primitives.fragments import broadcast, from_e4m3, load_along
+from moe_jax.backends.mosaic.sm90.primitives.unpack import is_fp4, unpack_slab
 from moe_jax.backends.mosaic.sm90.ring import Fill
 from moe_jax.quant.blocks import pad_to_blocks
 from moe_jax.quant.packing import TILE
@@ -31,6 +31,7 @@ class _Packed(NamedTuple):
     scales_smem: Ref  # [stages, parts, a step's groups, features]
     zero_points_gmem: Ref  # As the scales, or None.
     zero_points_smem: Ref
+    matrix_scales_gmem: Ref  # [E, parts], for NVFP4.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,7 +69,9 @@ class PackedMainloop(MixedInputMainloop):
         matrices = self.weights.quantized
         shape = (self.parts, self.k_lines, self.width // _PACKED_ROWS, matrices.data.shape[-1])
         words = PerStage(Buffer(shape, matrices.data.dtype))
-        return _Packed(words, *by_group(matrices.scales), *by_group(matrices.zero_points))
+        scales = matrices.scales.view(jnp.uint8) if is_fp4(matrices.scheme) else matrices.scales
+        grids = *by_group(scales), *by_group(matrices.zero_points)
+        return _Packed(words, *grids, getattr(matrices, "matrix_scale", None))
 
     def weight_loader(self, refs: GemmRefs[_Packed, Any], work: Work) -> Fill:
         tile, full, packed, count = work.tile, work.pipe.ring.full, refs.format, self.k_lines
@@ -91,6 +94,15 @@ class PackedMainloop(MixedInputMainloop):
 
         return fill
 
+    def multiply(self, refs: GemmRefs[_Packed, Any], work: Work, stage: Scalar) -> AccOf:
+        if (scales_gmem := refs.format.matrix_scales_gmem) is None:
+            return super().multiply(refs, work, stage)
+        expert = jnp.clip(work.tile.expert, 0, self.weights.experts - 1)
+        scales = [scales_gmem[expert, self.part(slab)] for slab in range(self.slabs)]
+        scales = [jnp.where(expert == work.tile.expert, scale, 0) for scale in scales]
+        acc_of = super().multiply(refs, work, stage)
+        return lambda rows: [acc * scale for acc, scale in zip(acc_of(rows), scales, strict=True)]
+
     def dequantize(
         self, refs: GemmRefs[_Packed, Any], work: Work, stage: Scalar, line: int, slab: int
     ) -> Float[Array, "64 64"]:
@@ -110,8 +122,8 @@ class PackedMainloop(MixedInputMainloop):
                 return broadcast(vector.astype(self.dtype), (SLAB, columns), 0)
 
             codes, scales = values[:, start : start + columns], read(packed.scales_smem)
-            if scheme == "mxfp4":
-                scales = lax.bitcast_convert_type(scales.astype(jnp.uint32) << 23, jnp.float32)
+            if is_fp4(scheme):
+                scales = from_e4m3(scales) if scheme == "nvfp4" else _from_e8m0(scales)
                 scales = scales if on_scales == 1 else scales * on_scales
                 codes = codes if on_codes == 1 else codes * on_codes
             elif packed.zero_points_gmem is not None:
@@ -122,3 +134,7 @@ class PackedMainloop(MixedInputMainloop):
             return codes * across(scales)
 
         return jnp.concatenate([one_group(start) for start in range(0, SLAB, columns)], axis=1)
+
+
+def _from_e8m0(exponents: Array) -> Array:
+    return lax.bitcast_convert_type(exponents.astype(jnp.uint32) << 23, jnp.float32)

@@ -57,7 +57,7 @@ def recipe(scheme: str, dtype: jnp.dtype) -> Recipe:
             return Recipe(functools.partial(_e4m3_as_float, 7, 0xBF80BF80), gain=2.0**8)
         gain = 2.0 ** (112 if interpreting() else 120)
         return Recipe(functools.partial(_e4m3_as_float, 4, 0x87F087F0), gain=gain)
-    if scheme == "mxfp4":
+    if is_fp4(scheme):
         if not is_bfloat:
             return Recipe(_e2m1_as_half, gain=2.0**14)
         # A half becomes a denormal, which a GPU keeps and a CPU may flush.
@@ -68,6 +68,10 @@ def recipe(scheme: str, dtype: jnp.dtype) -> Recipe:
     if scheme == "int4_w4a16":
         return Recipe(functools.partial(_as_mantissa, mask, 0x43004300), bias=128)
     return Recipe(_byte_as_bfloat, bias=-128)
+
+
+def is_fp4(scheme: str) -> bool:
+    return SCHEMES[scheme].codes in ("mxfp4", "nvfp4")
 
 
 def _as_mantissa(mask: int, exponents: int, bit: int) -> str:
@@ -133,7 +137,7 @@ def unpack_words(
 def as_recipe_would(codes: Array, scheme: str, dtype: jnp.dtype) -> Array:
     """The interpreter's way from codes to floats."""
     rule = recipe(scheme, dtype)
-    values = from_e2m1(codes) if scheme == "mxfp4" else codes.astype(jnp.float32)
+    values = from_e2m1(codes) if is_fp4(scheme) else codes.astype(jnp.float32)
     return ((values + rule.bias) / rule.gain).astype(dtype)
 
 

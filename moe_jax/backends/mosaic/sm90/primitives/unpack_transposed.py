@@ -58,7 +58,7 @@ def from_packed(words_smem: Ref, scheme: str, dtype: jnp.dtype) -> Float[Array, 
 def from_bytes(
     codes_smem: Ref, column: Scalar, scheme: str, dtype: jnp.dtype
 ) -> Float[Array, "64 64"]:
-    """The transpose of 64 columns of `codes_smem`: 64 swizzled lines of fp8, or of int8 plus 128."""
+    """The transpose of 64 columns of 64 swizzled lines: fp8, or int8, to which it adds 128."""
     is_integer = codes_smem.dtype == jnp.int8
     if interpreting():
         codes = codes_smem[:, pl.ds(column, SLAB)].astype(jnp.float32)

@@ -31,6 +31,9 @@ Tree = TypeVar("Tree")
 _INSTRUCTIONS = LINE // QUARTER  # To a line.
 _SWIZZLE_MODES = {LINE: 1, QUARTER: 3}  # In a descriptor.
 WIDTH_STEP = 8
+# In a CTA of four warpgroups ptxas takes no wider instruction, whatever registers the consumers
+# are given later. A wider accumulator is split at a column. Only wgrad's smaller CTA transposes one.
+_WIDEST, _SPLIT = 192, 128
 LIFT = 32 * 255**2  # More than any line of int8 products can fall below zero: 128·128·127.
 _TYPES = {"bfloat16": "bf16", "float16": "f16", "float8_e4m3fn": "e4m3", "int8": "s8"}
 
@@ -152,15 +155,24 @@ def _text(width: int, a: Left, b: Operand, widths: Sequence[int] | None, lifts: 
     flags = {"s8": "", "e4m3": ", 1, 1"}.get(kind, f", 1, 1{transposes}")
     depth = b.lines_smem.shape[-1] // count
 
-    def instructions(n: int) -> list[str]:
+    def on_columns(first: int, n: int) -> list[str]:
         assert n % (16 if kind == "s8" else WIDTH_STEP) == 0, "The hardware has no such width."
         head = f"wgmma.mma_async.sync.aligned.m64n{n}k{depth}.{types}"
-        acc = _braced([f"${i}" for i in range(n // 2)])
+        acc, name = _braced([f"${(first + i) // 2}" for i in range(0, n, 2)]), "c" if first else "b"
         terms = [f"{head.replace('s8', 'u8')} {acc}, ones, ones"] * lifts
-        terms += [f"{head} {acc}, {source}, b{i}" for i, source in enumerate(sources)]
-        issued = [f"{term}, {'1' if i else 'adds'}{flags};" for i, term in enumerate(terms)]
+        terms += [f"{head} {acc}, {source}, {name}{i}" for i, source in enumerate(sources)]
+        return [f"{term}, {'1' if i else 'adds'}{flags};" for i, term in enumerate(terms)]
+
+    def instructions(n: int) -> list[str]:
+        is_split = splits and n > _SPLIT
+        issued = (
+            on_columns(0, _SPLIT) + on_columns(_SPLIT, n - _SPLIT) if is_split else on_columns(0, n)
+        )
         return ["wgmma.fence.sync.aligned;", *issued, "wgmma.commit_group.sync.aligned;"]
 
+    if splits := width > _WIDEST and not b.transposed:
+        further = _SPLIT * line_bytes(b.lines_smem) // 16
+        text += [".reg .b64 c<4>;", *(f"add.u64 c{i}, b{i}, {further};" for i in range(count))]
     text += instructions(width) if widths is None else _switch(choice, widths, instructions)
     return "\n".join([*text, "}"])
 
