@@ -36,6 +36,7 @@ def load() -> Backend:
         steps=TritonSteps(),
         tuner=TritonTuner(),
         schemes=_SCHEMES,
+        dgrad_schemes=_SCHEMES,
         obstacle=_obstacle,
     )
 

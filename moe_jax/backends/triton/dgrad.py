@@ -14,12 +14,13 @@ from jaxtyping import Array, Float
 
 from moe_jax.activation import activate
 from moe_jax.backends.base import HiddenGradient, Options, Order, layer_precision
+from moe_jax.backends.operands import as_weights
 from moe_jax.backends.triton.activation import curve, gated
 from moe_jax.backends.triton.gemm import row_weights
 from moe_jax.backends.triton.launch import launch
 from moe_jax.backends.triton.mainloop import Stored, halves, mainloop, stored_arrays
 from moe_jax.backends.triton.schedule import find_group, find_tile, source_rows, tile_places
-from moe_jax.backends.triton.spec import make_spec, weights_of
+from moe_jax.backends.triton.spec import make_spec
 from moe_jax.experts import Matrices
 from moe_jax.plan import is_grouped, take_rows
 from moe_jax.quant.activations import round_rows
@@ -39,7 +40,7 @@ def dgrad_act(
     transpose: bool = False,
 ) -> HiddenGradient:
     (parts, size, inner), dtype = hidden.shape, source.dtype
-    matrices = weights_of(w2, transpose=transpose)
+    matrices = as_weights(w2, transpose=transpose)
     spec = make_spec(source, size, matrices, layer_precision(dtype), is_crowded=True)
     spec = dataclasses.replace(
         spec.with_activation(options.activation),
@@ -47,8 +48,9 @@ def dgrad_act(
         weight_on_input=options.weight_on_input,
     )
     rounded = None
-    if matrices.needs_8_bit_rows and (keep_scaled or not options.weight_on_input):
-        rounded = _rounded_activations(hidden, order, weights, matrices.quantized, options)
+    is_used = keep_scaled or not options.weight_on_input
+    if is_used and isinstance(w2, QuantizedArray) and w2.rounds_activations:
+        rounded = _rounded_activations(hidden, order, weights, w2, options)
     rows = source, order.row_slots, weights, size, order.bounds
     dh, partial_dw, scaled = launch(
         moe_dgrad_act,

@@ -1,16 +1,15 @@
 """What a GEMM kernel is compiled for."""
 
 import dataclasses
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from moe_jax.activation import Activation
-from moe_jax.backends.operands import Weights, as_weights
+from moe_jax.backends.operands import Weights
 from moe_jax.backends.triton.tiles import Operands, Tiles, gemm_tiles, resized
 from moe_jax.device import device_of
-from moe_jax.experts import Matrices, scheme_of
+from moe_jax.experts import Matrices
 from moe_jax.formula import Formula, formula_of
 from moe_jax.plan import most_blocks
 from moe_jax.quant.array import QuantizedArray
@@ -107,13 +106,6 @@ class Spec:
         return most_blocks(rows, self.groups, self.tiles.rows) * self.across
 
 
-def weights_of(matrices: Any, *, transpose: bool, splits_k: bool = False) -> Weights:
-    """`as_weights`. Quantised matrices stay [E, parts, N, K]; "in_out" then sums over parts·N."""
-    if transpose or scheme_of(matrices) is None:
-        return as_weights(matrices, transpose=transpose, splits_k=splits_k)
-    return dataclasses.replace(as_weights(matrices, transpose=True), layout="in_out")
-
-
 def make_spec(
     source: jax.Array,
     rows: int,
@@ -123,22 +115,20 @@ def make_spec(
     is_crowded: bool = False,
 ) -> Spec:
     """`tile_sizes` is rows and columns."""
-    (groups, parts, features, _), spans = weights.shape, weights.k_spans
+    groups, parts, features, _ = weights.shape
     bits, quantization = 8 * source.dtype.itemsize, _quantization(weights.arrays[0])
     operands = Operands(bits, bits, is_crowded=is_crowded)
     if quantization is not None:
         dequantizes = _dequantizes(quantization, weights.layout)
-        operands = Operands(bits, quantization.bits, dequantizes, weights.layout == "in_out")
-        if operands.is_reversed:
-            parts, spans, features = 1, weights.quantized.shape[1], quantization.shape[1]
+        operands = Operands(bits, quantization.bits, dequantizes, weights.is_read_backwards)
     device = device_of(source)
     tiles = gemm_tiles(rows, groups, parts * features, operands, device)
     return Spec(
         groups=groups,
         parts=parts,
         features=features,
-        spans=spans,
-        depth=source.shape[1] // spans,
+        spans=weights.k_spans,
+        depth=source.shape[1] // weights.k_spans,
         layout=weights.layout,
         quantization=quantization,
         tiles=resized(tiles, *tile_sizes, operands, device),

@@ -15,7 +15,7 @@ from moe_jax.backends.operands import Rows, Weights, as_weights, quantize_with_x
 from moe_jax.backends.triton.dgrad import dgrad_act
 from moe_jax.backends.triton.gemm import gemm
 from moe_jax.backends.triton.sort import sort_slots
-from moe_jax.backends.triton.spec import make_spec, weights_of
+from moe_jax.backends.triton.spec import make_spec
 from moe_jax.backends.triton.tiles import HEIGHTS, WIDTHS
 from moe_jax.backends.triton.wgrad import wgrad
 from moe_jax.experts import Experts, Matrices
@@ -129,7 +129,7 @@ def _plain_gemm(
     precision: jax.lax.PrecisionLike,
     tile_sizes: tuple[int | None, int | None] = (None, None),
 ) -> Float[Array, "M N"]:
-    weights = weights_of(matrices, transpose=transpose, splits_k=True)
+    weights = as_weights(matrices, transpose=transpose, splits_k=True)
     rows = Rows(_operand(source, weights, is_grouped(len(source), bounds)))
     spec = make_spec(rows.values, rows.size, weights, precision, tile_sizes)
     return gemm(rows, bounds, weights, bias, spec, dtype)[0]
@@ -139,7 +139,7 @@ def _operand(
     source: Float[Array, "M K"], weights: Weights, is_used: Bool[Array, " M"]
 ) -> Array | QuantizedRows:
     """The forward pass rounds its rows as the scheme says. A gradient is never rounded."""
-    if not weights.needs_8_bit_rows or weights.layout == "in_out":
+    if not weights.needs_8_bit_rows:
         return source
     if weights.quantized.is_packed:  # w4a8 has the kernels of w4a16.
         return round_rows(source, weights.quantized).astype(source.dtype)

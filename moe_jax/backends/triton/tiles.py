@@ -35,12 +35,12 @@ class Operands(NamedTuple):
     row_bits: int
     weight_bits: int
     dequantizes: bool = False
-    is_reversed: bool = False  # It sums over the rows of quantised matrices, as dgrad does.
+    is_read_backwards: bool = False  # It sums over the rows of quantised matrices.
     is_crowded: bool = False  # It keeps a second tile in registers, beside its accumulator.
 
     @property
     def narrowest(self) -> int:
-        return TILE[1] if self.is_reversed else WIDTHS[0]
+        return TILE[1] if self.is_read_backwards else WIDTHS[0]
 
 
 # Up to a mean of so many rows in a group, these tiles, for 16-bit operands. Short tiles only
@@ -99,7 +99,7 @@ def resized(
 def _for_operands(tiles: Tiles, operands: Operands, device: Device) -> Tiles:
     """The same bytes in a step, and no larger a tile than registers and shared memory hold."""
     rows, columns, depth = tiles.rows, tiles.columns, tiles.depth * 16 // operands.row_bits
-    if operands.dequantizes and not operands.is_reversed:
+    if operands.dequantizes and not operands.is_read_backwards:
         depth = max(depth, TILE[1])
     if operands.is_crowded or operands.dequantizes or operands.row_bits == 8:
         columns, depth = min(columns, 128), min(depth, 128)
@@ -108,7 +108,7 @@ def _for_operands(tiles: Tiles, operands: Operands, device: Device) -> Tiles:
     if columns == WIDTHS[-1] and device.capability not in _MULTIPLY_IN_SHARED_MEMORY:
         depth //= 2  # Operands pass through registers, of which the accumulator leaves few.
     # With 128 registers two programs fit, and one multiplies while the other dequantises.
-    in_pairs = operands.is_reversed and operands.row_bits == 16 and device.capability == 90
+    in_pairs = operands.is_read_backwards and operands.row_bits == 16 and device.capability == 90
     tiles = Tiles(rows, columns, depth, tiles.stages, 128 if in_pairs and rows == 128 else None)
     while _room_for_stages(tiles, operands, device) < _FEWEST_STAGES:
         tiles = dataclasses.replace(tiles, columns=tiles.columns // 2)

@@ -101,7 +101,6 @@ def test_every_operation_of_a_formula():
         (89, 8192, "bfloat16", "int4_w4a16", {}),
         (80, 16, "float16", "int8_w8a16", {"group_size": 32, "zero_points": True}),
         (90, 512, "bfloat16", "mxfp4", {}),
-        (80, 512, "bfloat16", "nvfp4", {}),
     ],
     ids=str,
 )
@@ -111,6 +110,18 @@ def test_other_heights_and_formats(capability, tokens, dtype, scheme, settings):
         experts = jax.eval_shape(lambda it: quantize(it, scheme, **settings), layer.experts)
         layer = layer._replace(experts=experts)
     assert len(kernels_for(capability, forward, layer)) == 3
+
+
+@pytest.mark.parametrize(("capability", "scheme"), [(80, "nvfp4"), (90, "fp8_block")])
+def test_the_backward_pass_reads_the_codes(capability, scheme):
+    layer = abstract_layer(16, 256, 128, 8, 2)
+    layer = layer._replace(experts=jax.eval_shape(lambda it: quantize(it, scheme), layer.experts))
+
+    def dx(layer):
+        return jax.grad(lambda x: forward((x, *layer[1:])).sum())(layer.x)
+
+    names = [kernel.name for kernel in kernels_for(capability, dx, layer)]
+    assert names[-2:] == ["moe_dgrad_act", "moe_gemm"]
 
 
 def test_one_slot_under_a_mesh():

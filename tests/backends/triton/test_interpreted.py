@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from moe_jax import Activation, fused_moe, grouped_matmul, make_plan, quantize
+from moe_jax import Activation, Routing, fused_moe, grouped_matmul, make_plan, quantize
 from moe_jax.backends.base import Order
 from moe_jax.backends.triton import load
 from moe_jax.formula import OPERATIONS, formula_of
@@ -133,6 +133,21 @@ def test_quantised_matrices_are_read_along_their_rows(name):
 
     dense = np.asarray(w13.to_dense()).reshape(2, -1, 136)
     assert_close([got[:2], got[2:]], [rows[:2] @ dense[0], rows[2:] @ dense[1]], 1e-6)
+
+
+@pytest.mark.parametrize("name", ["fp8_tensor", "int4_w4a16 g32 zeros"])
+def test_gradients_pass_straight_through_quantised_experts(name):
+    x, routing, experts = quantized(random_layer(9, 72, 40, 2, 1), name)
+    routing.ids[1] = -1
+
+    @functools.partial(jax.jit, static_argnums=0)
+    def gradients(backend):
+        def run(x, weights):
+            return fused_moe(x, Routing(routing.ids, weights), experts, backend=backend)
+
+        return jax.vjp(run, x, routing.weights)[1](normal(7, x.shape))
+
+    assert_close(gradients("triton"), gradients("xla"), 1e-5)
 
 
 def test_a_group_of_several_bands_between_rows_of_no_group():
