@@ -49,11 +49,12 @@ def write_adapter(
     for number, (routed, shared) in sorted(layers.items()):
         if family.modules.experts is None or number >= len(base.kinds):
             raise ValueError(
-                f"Transformers holds no stacks of experts for layer {number} of this model, so "
+                f"Transformers has no one module with the stacks of layer {number}'s experts, so "
                 "PEFT cannot adapt them. Give layer.merged() to save_pretrained."
             )
-        # PEFT renames the layers as transformers does, so those on disk will do.
-        stem, spec = base.block(number).stem, base.spec(number)
+        # PEFT renames the layers as transformers does, so mostly those on disk will do.
+        spec, own = base.spec(number), family.modules.layers
+        stem = base.block(number).stem if own is None else f"{own}.{number}."
         stacks = list(_stacks(routed, family, spec)) if routed else []
         linears = list(_linears(shared, family)) if shared else []
         parameters |= {f"layers.{number}.{pair.name}": pair.size for pair in stacks}

@@ -204,7 +204,8 @@ FAMILIES: Mapping[str, Family] = {
     "deepseek_v3": _DEEPSEEK_V3,
     "deepseek_v32": _DEEPSEEK_V3,
     "deepseek_v4": _DEEPSEEK_V4,
-    "diffusion_gemma": _GEMMA,
+    # Its encoder and its decoder each have a module for the same experts.
+    "diffusion_gemma": _GEMMA.but(modules=Modules(experts=None, one_by_one=None)),
     "dots1": _GROUPED.but(
         renormalize=renormalize(False), shared_size=shared_experts(0), layers=after_dense(0)
     ),
@@ -216,7 +217,8 @@ FAMILIES: Mapping[str, Family] = {
                 "moe_shared_expert_intermediate_size",
                 default=1536,
             ),
-        )
+        ),
+        modules=Modules(layers="model.language_model.layers"),
     ),
     "ernie4_5_moe": _FINE.but(
         use_selection_bias=True,

@@ -12,13 +12,14 @@ class Modules:
     """How transformers holds the block. PEFT and a `quantization_config` speak of these names.
 
     Attributes:
-        experts: the module with the two stacks, within the layer. None if they are not [E, _, _].
+        experts: the module with the two stacks, within the layer. None if there is no such one.
         shared: the shared expert's module.
         shared_projections: its gate, up and down. Gate and up may be one, or there may be no gate.
         one_by_one: the gate, up and down under which it loads experts that are not stored as
             stacks. None if it does not.
         is_mistaken: whether PEFT takes the stacks' inputs for their outputs.
         in_adapters: for a module whose own name PEFT would garble, the one that it renames right.
+        layers: what precedes a layer's number, if PEFT cannot tell that from the name on disk.
     """
 
     experts: str | None = "mlp.experts"
@@ -27,6 +28,7 @@ class Modules:
     one_by_one: str | None = "gate_proj up_proj down_proj"
     is_mistaken: bool = False
     in_adapters: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    layers: str | None = None
 
 
 @dataclasses.dataclass(frozen=True)

@@ -17,6 +17,7 @@ from moe_jax.quant.schemes import BLOCK_SIDE, SCHEMES
 Settings = dict[str, Any]
 
 _SKIPPED = "modules_to_not_convert"
+_ANY_LAYERS = r"(.*\.)?layers\."
 _FP8_INPUTS: Mapping[str, Settings] = {
     "tensor": {"strategy": "tensor"},
     "channel": {"strategy": "token"},
@@ -57,13 +58,19 @@ def new_settings(
         return _compressed(checkpoint, quantized)
     routed = {change.number for change, _ in quantized if change.entry.is_routed}
     in_floats = [n for n in (*checkpoint.moe_layers, *checkpoint.draft_layers) if n not in routed]
-    settings: Settings = {
+    skipped = _float_modules(checkpoint, in_floats, slots)
+    if method == MXFP4:
+        return {"quant_method": method, _SKIPPED: skipped}
+    # Transformers splits and joins some modules as it loads them, and those no name would reach.
+    own = [
+        (_ANY_LAYERS, it.number, name) for it, _ in quantized for name in _in_memory(checkpoint, it)
+    ]
+    return {
         "quant_method": method,
-        _SKIPPED: _float_modules(checkpoint, in_floats, slots),
+        "activation_scheme": "dynamic",
+        "weight_block_size": [BLOCK_SIDE] * 2,
+        _SKIPPED: [*skipped, *([f"(?!{'|'.join(_by_layer(own))}).*"] if own else [])],
     }
-    if method == FP8:
-        settings |= {"activation_scheme": "dynamic", "weight_block_size": [BLOCK_SIDE] * 2}
-    return settings
 
 
 def with_floats(
@@ -76,6 +83,9 @@ def with_floats(
         key = "ignored_layers" if settings.get("ignored_layers") else _SKIPPED
         layers = {change.number for change, _ in floats if change.entry.is_routed}
         modules = _float_modules(checkpoint, layers, slots)
+        modules += [
+            it.stored.block.stem + name for it, _ in floats for name in _in_memory(checkpoint, it)
+        ]
     lists = {name: settings.get(name) or [] for name in {key, _SKIPPED} & {key, *settings}}
     if not all(isinstance(own, list) and {*map(type, own)} <= {str} for own in lists.values()):
         raise ValueError(f"{checkpoint.config.path} needs a list of names as {listed(lists)}.")
@@ -156,21 +166,34 @@ def _rule(group: Group) -> Settings:
 
 
 def _patterns(checkpoint: Checkpoint, written: Iterable[Written]) -> list[str]:
-    """That match just these matrices, by their names on disk and a shared expert's in memory."""
-    modules, numbers = checkpoint.family.modules, collections.defaultdict(set)
+    """Targets for just these matrices, by their names on disk and a shared expert's in memory."""
+    modules = []
     for change, target in written:
         stem = change.stored.block.stem
-        before, number, after = re.fullmatch(r"(.*\.)(\d+)(\..*)", stem).groups()  # type: ignore[union-attr]
+        before, number, after = re.split(r"([0-9]+)\.", stem, maxsplit=1)
         for pattern in target.entry.patterns:
-            module = after + pattern.removeprefix(stem).removesuffix(".weight")
-            numbers[re.escape(before), module].add(int(number))
-        if change.name in ("shared_w13", "shared_w2") and change.number < len(checkpoint.kinds):
-            *ups, down = modules.shared_projections.split()
-            for projection in ups if change.name == "shared_w13" else [down]:
-                numbers[r"(.*\.)?layers\.", f".{modules.shared}.{projection}"].add(int(number))
+            name = after + pattern.removeprefix(stem).removesuffix(".weight")
+            modules.append((re.escape(before), int(number), name))
+        if not change.entry.is_routed:
+            modules += [(_ANY_LAYERS, change.number, it) for it in _in_memory(checkpoint, change)]
+    return [f"re:{pattern}" for pattern in _by_layer(modules)]
+
+
+def _in_memory(checkpoint: Checkpoint, change: Change) -> list[str]:
+    """The modules of its layer in which transformers holds an entry of the experts."""
+    modules = checkpoint.family.modules
+    if change.entry.is_routed:
+        return [modules.experts] if modules.experts else []
+    *ups, down = (f"{modules.shared}.{it}" for it in modules.shared_projections.split())
+    return {"shared_w13": ups, "shared_w2": [down]}.get(change.name, [])
+
+
+def _by_layer(modules: Iterable[tuple[str, int, str]]) -> list[str]:
+    """Patterns, from one for what precedes a layer's number, that number, and a name within it."""
+    numbers = collections.defaultdict(set)
+    for before, number, name in modules:
+        numbers[before, re.escape(name).replace(re.escape("{e}"), r"\d+")].add(number)
     return [
-        f"re:{before}({'|'.join(map(str, sorted(layers)))})"
-        + re.escape(module).replace(re.escape("{e}"), r"\d+")
-        + "$"
-        for (before, module), layers in numbers.items()
+        rf"{before}({'|'.join(map(str, sorted(layers)))})\.{name}$"
+        for (before, name), layers in numbers.items()
     ]

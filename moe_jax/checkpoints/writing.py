@@ -147,10 +147,9 @@ def _stays_a_stack(base: Checkpoint, change: Change, method: str) -> bool:
     family, array = base.family, change.held.value
     if method != FP8:
         return method == MXFP4
-    is_plain = not family.transposed and (
-        not change.entry.halved or array.shape[-2] % array.block[0] == 0
-    )
-    return is_plain and change.entry.is_stacked and family.modules.one_by_one is None
+    only_stacks = family.modules.experts is not None and family.modules.one_by_one is None
+    is_aligned = not change.entry.halved or array.shape[-2] % array.block[0] == 0
+    return change.entry.is_stacked and only_stacks and is_aligned and not family.transposed
 
 
 def _config(

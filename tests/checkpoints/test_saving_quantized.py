@@ -153,6 +153,22 @@ def test_the_config_spares_what_has_become_floats_or_always_was(tmp_path):
         assert isinstance(experts.w2, QuantizedArray) == is_quantized
 
 
+def test_a_new_fp8_config_spares_modules_that_are_not_on_disk_too(tmp_path):
+    checkpoint = two_layers("fp8_block")
+    checkpoint.tensors = {k: v for k, v in checkpoint.tensors.items() if "self_attn" not in k}
+    layer = checkpoint.load(tmp_path / "base")
+    floats = dict.fromkeys((0, 1), in_floats(layer))
+    save_pretrained(floats, tmp_path / "floats", base=tmp_path / "base")
+    save_pretrained({1: layer}, tmp_path / "new", base=tmp_path / "floats")
+
+    *names, pattern = settings_in(tmp_path / "new")["modules_to_not_convert"]
+    assert "model.layers.0.mlp.experts" in names and "model.layers.1.mlp.experts" not in names
+    for module in "1.mlp.experts", "1.mlp.shared_experts.up_proj":
+        assert not re.match(pattern, f"model.layers.{module}")
+    for module in "0.mlp.experts", "11.mlp.experts", "1.self_attn.qkv", "1.mlp.gate":
+        assert re.match(pattern, f"model.layers.{module}")
+
+
 def test_compressed_tensors_ignores_what_has_become_floats(tmp_path):
     layer = two_layers("ct_w4a16").load(tmp_path / "base")
     with pytest.warns(UserWarning, match="no experts in floats where the config has packed"):

@@ -20,6 +20,7 @@ NAMES = sorted(folder.name for folder in FIXTURES.iterdir())
 # With a `quantization_config`, transformers raises at other tensors of these models.
 FAIL_IF_QUANTIZED = ("deepseek_ocr2", "unlimited_ocr")
 FAIL_IF_PACKED = ("bailing_hybrid", "glm5_next", "kimi_linear", "minimax_m3_vl")
+FAIL_ON_A_GPU = ("lfm2_moe", "nemotron_h")  # Its fp8 experts find no activation in these configs.
 
 call = jax.jit(lambda layer, x, ids: layer(x, token_ids=ids))
 
@@ -94,6 +95,8 @@ def test_on_a_gpu_just_the_fp8_modules_would_be_replaced(tiny, layers, folder, m
     """There transformers keeps the codes, and goes by `modules_to_not_convert`."""
     from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQuantizer
 
+    if tiny.case.model_type in FAIL_ON_A_GPU:
+        pytest.skip("transformers only dequantises fp8 in this family")
     monkeypatch.setattr(FineGrainedFP8HfQuantizer, "validate_environment", lambda *_, **__: None)
     layer = layers[tiny.case.layer].quantized("fp8_block")
     save_or_skip(tiny, {tiny.case.layer: layer}, folder, despite="only on a GPU")
@@ -108,7 +111,7 @@ def test_on_a_gpu_just_the_fp8_modules_would_be_replaced(tiny, layers, folder, m
 def test_an_adapter(tiny, layers, folder):
     import peft
 
-    if tiny.case.model_type == "dbrx":
+    if tiny.case.model_type in ("dbrx", "diffusion_gemma"):
         pytest.skip("PEFT cannot adapt its experts")
     number = tiny.case.layer
     layer = randomized(layers[number].with_lora(2, alpha=5, rngs=nnx.Rngs(0)), nnx.LoRAParam)
