@@ -14,6 +14,7 @@ import dataclasses
 import functools
 import os
 import pathlib
+import re
 import sys
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
@@ -104,7 +105,8 @@ def work_of(name: str, headroom: float, backend: str, case: Case) -> Work:
 
     by_reference = functools.partial(with_gradients, functools.partial(_bare, "reference"))
     return own._replace(
-        batches=lambda: whole.batches()[:1],  # Its rows alone are far larger than L2.
+        # Each rotation holds its gradients, and takes long to compile.
+        batches=lambda: whole.batches()[: 2 if case.backward else None],
         step=functools.partial(
             step, functools.partial(_bare, backend) if name == BARE else on_rank
         ),
@@ -122,7 +124,9 @@ class Profiled(JaxContender):
     def measure(self, case: Case) -> Measurement:
         if (found := super().measure(case)).failure is None:
             trial = self.trials[case].result()
-            times = profile(functools.partial(trial.rotated, trial.weights(), trial.batches()))
+            batches = trial.batches()
+            times = profile(functools.partial(trial.rotated, trial.weights(), batches))
+            times = {name: time / len(batches) for name, time in times.items()}
             kernels = ", ".join(f"{name} {time:.0f}" for name, time in times.items())
             total = f"{found.microseconds:.0f} µs, {sum(times.values()):.0f} in kernels"
             print(f"{self.label}: {total}: {kernels}\n", flush=True)
@@ -130,7 +134,7 @@ class Profiled(JaxContender):
 
 
 def profile(launch: Callable[[], PyTree]) -> dict[str, float]:
-    """The µs that a launch spends in each kernel, or on a CPU in each of XLA's operations."""
+    """The µs that a launch spends in each kind of kernel, or on a CPU in each of XLA's operations."""
     with tempfile.TemporaryDirectory() as folder:
         with jax.profiler.trace(folder):
             for _ in range(_PROFILED_CALLS):
@@ -146,7 +150,8 @@ def profile(launch: Callable[[], PyTree]) -> dict[str, float]:
     ]
     times: dict[str, float] = collections.defaultdict(float)
     for _, name, duration in sorted(events):
-        times[name.removesuffix("_mosaic_gpu_kernel")[:40]] += duration / 1e3 / _PROFILED_CALLS
+        kind = re.sub(r"_mosaic_gpu_kernel.*|[._]\d+$", "", name)[:40]
+        times[kind] += duration / 1e3 / _PROFILED_CALLS
     return times
 
 

@@ -1,7 +1,9 @@
 """A rank's own experts, run on a dispatch output of any format."""
 
 from collections.abc import Callable
+from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
@@ -48,7 +50,8 @@ def run_experts(
             f"{handle.local_experts} of the {handle.num_experts}. Pass only this rank's."
         )
     check_lora(lora, experts, gated=activation.gated)
-    adapter_ids = checked_adapter_ids(handle.routing.weights, lora, adapter_ids)
+    sent: Any = jax.ShapeDtypeStruct((len(handle.routing.ids), dispatched.rows.shape[-1]), float)
+    adapter_ids = checked_adapter_ids(sent, lora, adapter_ids)
     if lora is not None and adapter_ids is not None:
         adapter_ids = _arrived(adapter_ids, len(lora.down_a), handle, dispatched.rows.dtype)
 

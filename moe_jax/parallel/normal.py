@@ -21,6 +21,8 @@ from moe_jax.parallel.transport import (
     Transport,
     is_used,
     plan_by_rank,
+    plan_by_token,
+    send_to_all,
     send_tokens,
     sum_back,
 )
@@ -93,6 +95,9 @@ class Normal(MovingDispatcher[NormalOutput]):
     def _plan(self, handle: Handle) -> Handle:
         owners, hosts = handle.routing.ids // handle.local_experts, _count_hosts(handle.axis)
         per_host, rows = handle.ranks // hosts, _rows_to_each(handle, handle.ranks)
+        if self._has_a_row_for_each_token(handle):
+            route = plan_by_token(_carriers(owners, handle.axis), handle.axis)
+            return dataclasses.replace(handle, route=route)
         if 1 in (hosts, per_host):
             route = _hop(owners, rows, handle.axis, self.transport if hosts == 1 else "dense")
             return dataclasses.replace(handle, route=route)
@@ -106,7 +111,8 @@ class Normal(MovingDispatcher[NormalOutput]):
 
     def _dispatch(self, x: Float[Array, "T H"], handle: Handle) -> NormalOutput:
         route = route_of(handle)
-        ids, weights = (send_tokens(a, route) for a in (handle.routing.ids, handle.routing.weights))
+        send = send_to_all if self._has_a_row_for_each_token(handle) else send_tokens
+        ids, weights = (send(a, route) for a in (handle.routing.ids, handle.routing.weights))
         routing = handle.localize(Routing(jnp.where(is_used(route)[:, None], ids, -1), weights))
         counts = queue_lengths(routing.ids.ravel(), handle.local_experts)
         aligned = counts + -counts % self.expert_alignment
@@ -116,11 +122,20 @@ class Normal(MovingDispatcher[NormalOutput]):
         handle = answers.handle
         return sum_back(answers.rows, route_of(handle), clears=not handle.dirties_gradients)
 
+    def _has_a_row_for_each_token(self, handle: Handle) -> bool:
+        """Then the rows that travel need not come first, unless a caller will see them."""
+        is_whole = _rows_to_each(handle, handle.ranks) == len(handle.routing.ids)
+        is_plain = self.transport == "dense" and _count_hosts(handle.axis) == 1
+        return isinstance(handle, RoundHandle) and is_whole and is_plain
+
 
 def _hop(owners: Int[Array, "T k"], rows: int, axis: RankAxis, transport: Transport) -> Route:
-    """The first of a token's slots for each owner carries the token for the others."""
-    carriers = jnp.where(earlier_equals(owners) == 0, owners, count_ranks(axis))
-    return plan_by_rank(carriers, rows, axis, transport)
+    return plan_by_rank(_carriers(owners, axis), rows, axis, transport)
+
+
+def _carriers(owners: Int[Array, "T k"], axis: RankAxis) -> Int[Array, "T k"]:
+    """The first of a token's slots for each owner carries the token. The others stay behind."""
+    return jnp.where(earlier_equals(owners) == 0, owners, count_ranks(axis))
 
 
 def _count_hosts(axis: RankAxis) -> int:

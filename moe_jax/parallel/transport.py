@@ -109,6 +109,16 @@ def plan_by_rank(
     return plan_route(ranks, Inbox(count_ranks(axis) * rows, 1, None), rows, axis, transport)
 
 
+def plan_by_token(ranks: Int[Array, "T k"], axis: RankAxis) -> Route:
+    """As `plan_by_rank`, with token t in row t of T for each rank. It takes no counting."""
+    tokens, count = len(ranks), count_ranks(axis)
+    slot_rows = ranks * tokens + jax.lax.broadcasted_iota(jnp.int32, ranks.shape, 0)
+    starts = tokens * jnp.arange(count, dtype=jnp.int32)[:, None]
+    whole, rows = Runs(starts, jnp.full_like(starts, tokens), None), count * tokens
+    slot_rows = jax.lax.optimization_barrier(jnp.minimum(slot_rows, rows))
+    return Route(slot_rows, whole, whole, None, axis, rows, rows)
+
+
 def is_used(route: Route) -> Bool[Array, " inbox"]:
     """Which rows arrive, by a route from `plan_by_rank`."""
     if route.onward is not None:
@@ -121,6 +131,11 @@ def send_tokens(x: Shaped[Array, "T H"], route: Route) -> Shaped[Array, "inbox H
     """Send each slot its token's row of x. The inbox's other rows hold anything."""
     inbox = _deliver(row_moves.spread(x, route.slot_rows, route.outbox_rows), route)
     return inbox if route.onward is None else send_tokens(inbox, route.onward)
+
+
+def send_to_all(values: Shaped[Array, "T k"], route: Route) -> Shaped[Array, "inbox k"]:
+    """Fill every row of a route from `plan_by_token`, whether its token travels or not."""
+    return _deliver(jnp.tile(values, (count_ranks(route.axis), 1)), route)
 
 
 def sum_back(
