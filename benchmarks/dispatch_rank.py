@@ -134,7 +134,7 @@ class Profiled(JaxContender):
 
 
 def profile(launch: Callable[[], PyTree]) -> dict[str, float]:
-    """The µs that a launch spends in each kind of kernel, or on a CPU in each of XLA's operations."""
+    """The µs that a launch spends in each kind of kernel, or on a CPU of XLA's operations."""
     with tempfile.TemporaryDirectory() as folder:
         with jax.profiler.trace(folder):
             for _ in range(_PROFILED_CALLS):
