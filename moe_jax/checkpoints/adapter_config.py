@@ -28,7 +28,7 @@ _VARIANTS = {
     "velora_config": "VeLoRA",
 }
 # The other keys of the form that PEFT gives its variants. They bear on the scale or on training.
-_HARMLESS = re.compile(r"use_rslora|(megatron|loftq|eva|corda|astra|lora_ga)_config")
+_HARMLESS = re.compile(r"use_rslora|(runtime|megatron|loftq|eva|corda|astra|lora_ga)_config")
 # The other ways to start an adapter change the base's weights too.
 _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal", "mica", "nora")
 _ONE_MODULE = re.compile(r"[\w.]*layers\.([0-9]{1,9})\.[\w.]+")
