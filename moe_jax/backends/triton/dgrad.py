@@ -5,6 +5,7 @@ gradient of a routing weight is a sum over all features, so each tile writes a p
 """
 
 import dataclasses
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,17 +13,18 @@ import triton
 import triton.language as tl
 from jaxtyping import Array, Float
 
-from moe_jax.activation import activate
-from moe_jax.backends.base import HiddenGradient, Options, Order, layer_precision
+from moe_jax.activation import Activation, activate
+from moe_jax.backends.base import HiddenGradient, LowRank, Options, Order, layer_precision
 from moe_jax.backends.operands import as_weights
 from moe_jax.backends.triton.activation import curve, gated
 from moe_jax.backends.triton.gemm import row_weights
 from moe_jax.backends.triton.launch import launch
+from moe_jax.backends.triton.low_rank import add_low_rank
 from moe_jax.backends.triton.mainloop import Stored, halves, mainloop, stored_arrays
 from moe_jax.backends.triton.schedule import find_group, find_tile, source_rows, tile_places
 from moe_jax.backends.triton.spec import make_spec
 from moe_jax.experts import Matrices
-from moe_jax.plan import is_grouped, take_rows
+from moe_jax.plan import is_grouped
 from moe_jax.quant.activations import round_rows
 from moe_jax.quant.array import QuantizedArray
 
@@ -38,23 +40,24 @@ def dgrad_act(
     options: Options,
     keep_scaled: bool,
     transpose: bool = False,
+    low_rank: LowRank | None = None,
 ) -> HiddenGradient:
     (parts, size, inner), dtype = hidden.shape, source.dtype
     matrices = as_weights(w2, transpose=transpose)
     spec = make_spec(source, size, matrices, layer_precision(dtype), is_crowded=True)
     spec = dataclasses.replace(
-        spec.with_activation(options.activation),
+        spec.with_activation(options.activation).with_low_rank(low_rank),
         repeat=size // len(source),
         weight_on_input=options.weight_on_input,
     )
-    rounded = None
-    is_used = keep_scaled or not options.weight_on_input
-    if is_used and isinstance(w2, QuantizedArray) and w2.rounds_activations:
-        rounded = _rounded_activations(hidden, order, weights, w2, options)
+    rounding = None
+    if isinstance(w2, QuantizedArray) and w2.rounds_activations and not options.weight_on_input:
+        rounding = _rounding_of_activations(hidden, order, w2, options.activation)
+    factors: Any = low_rank or (None, None)
     rows = source, order.row_slots, weights, size, order.bounds
     dh, partial_dw, scaled = launch(
         moe_dgrad_act,
-        [*rows, *stored_arrays(matrices), hidden, rounded],
+        [*rows, *stored_arrays(matrices), *factors, hidden, rounding],
         [
             jax.ShapeDtypeStruct((size, parts * inner), dtype),
             jax.ShapeDtypeStruct((spec.across, size), jnp.float32),
@@ -69,20 +72,13 @@ def dgrad_act(
     return HiddenGradient(dh, partial_dw.sum(0), scaled)
 
 
-def _rounded_activations(
-    hidden: Float[Array, "parts n I"],
-    order: Order,
-    weights: Float[Array, "T k"],
-    w2: QuantizedArray,
-    options: Options,
+def _rounding_of_activations(
+    hidden: Float[Array, "parts n I"], order: Order, w2: QuantizedArray, activation: Activation
 ) -> Float[Array, "n I"]:
-    """The activations as w2 was given them. Their scales depend on more than a tile."""
-    h = hidden.astype(jnp.float32)
-    if options.weight_on_input:
-        h *= take_rows(weights.ravel(), order.row_slots)[None, :, None]
-    a = activate(options.activation, jnp.unstack(h)).astype(hidden.dtype)
-    is_used = is_grouped(len(a), order.bounds)
-    return round_rows(jnp.where(is_used[:, None], a, 0), w2).astype(hidden.dtype)
+    """What the forward pass added to them before w2. Their scales depend on more than a tile."""
+    a = activate(activation, jnp.unstack(hidden.astype(jnp.float32))).astype(hidden.dtype)
+    a = jnp.where(is_grouped(len(a), order.bounds)[:, None], a, 0).astype(jnp.float32)
+    return (round_rows(a, w2) - a).astype(hidden.dtype)
 
 
 @triton.jit
@@ -97,8 +93,10 @@ def moe_dgrad_act(
     scales: tl.tensor,
     zero_points: tl.tensor,
     matrix_scales: tl.tensor,
+    shrunk: tl.tensor,
+    factor: tl.tensor,
     hidden: tl.tensor,
-    rounded: tl.tensor,
+    rounding: tl.tensor,
     dh: tl.tensor,
     partial_dw: tl.tensor,
     scaled: tl.tensor,
@@ -111,10 +109,19 @@ def moe_dgrad_act(
     picks = source_rows(row_slots, rows, is_live, spec.repeat)
     w2 = Stored(data, second, scales, zero_points, matrix_scales)
     da = mainloop(source, None, w2, picks, is_live, group, across, spec)
+    if rounding is not None:  # Only w2 read the rounded activations, and LoRA did not.
+        features = across * spec.width + tl.arange(0, spec.width)
+        places, is_real = tile_places(rows, is_live, features, spec)
+        added = tl.load(rounding + places, mask=is_real, other=0.0).to(tl.float32)
+        dw_of_rounding = tl.sum(da * added, 1)
+    if factor is not None:
+        da = add_low_rank(da, shrunk, factor, rows, is_live, group, across, spec)
 
     weight = row_weights(slot_weights, row_slots, rows, is_live)
-    arrays = hidden, hidden + tl.cast(size, tl.int64) * spec.features, rounded, dh, scaled
+    arrays = hidden, hidden + tl.cast(size, tl.int64) * spec.features, dh, scaled
     dw = _in_strips(da, weight, rows, is_live, across * spec.width, arrays, spec)
+    if rounding is not None:
+        dw += dw_of_rounding
     tl.store(partial_dw + across.to(tl.int64) * size + rows, dw, mask=is_live)
 
 
@@ -150,7 +157,7 @@ def _carry_back(
     spec: tl.constexpr,
 ) -> tl.tensor:
     """Store dh and the scaled activations. Returns each row's partial sum for dw."""
-    gates, ups, rounded, dh, scaled = arrays
+    gates, ups, dh, scaled = arrays
     places, is_real = tile_places(rows, is_live, first + tl.arange(0, da.shape[1]), spec)
     before = weight if spec.weight_on_input else 1.0
     gate = tl.load(gates + places, mask=is_real, other=0.0).to(tl.float32)
@@ -165,8 +172,6 @@ def _carry_back(
         along_weight = slope * gate
     tl.store(dh + places, weight * da * slope, mask=is_real)
 
-    if rounded is not None:
-        value = tl.load(rounded + places, mask=is_real, other=0.0).to(tl.float32)
     if not spec.weight_on_input:
         along_weight = value
         value *= weight

@@ -2,12 +2,13 @@
 
     h[r] = source[row of slot r] · w[e]ᵀ + b[e]      out[r] = act(h[r])       e = the expert of r
 
-The gather, the bias and the activation are each optional. A tile's columns hold the gate of
-some features and then the up of the same ones, so one mainloop serves both, and h need not
-reach global memory.
+The gather, LoRA's term, the bias and the activation are each optional. A tile's columns hold
+the gate of some features and then the up of the same ones, so one mainloop serves both, and h
+need not reach global memory.
 """
 
 import dataclasses
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,9 +16,11 @@ import triton
 import triton.language as tl
 from jaxtyping import Array, Float, Int
 
+from moe_jax.backends.base import LowRank
 from moe_jax.backends.operands import Rows, Weights
 from moe_jax.backends.triton.activation import curve, gated
 from moe_jax.backends.triton.launch import launch
+from moe_jax.backends.triton.low_rank import add_low_rank
 from moe_jax.backends.triton.mainloop import Stored, halves, mainloop, stored_arrays
 from moe_jax.backends.triton.schedule import (
     find_group,
@@ -37,16 +40,18 @@ def gemm(
     spec: Spec,
     dtype: jnp.dtype,
     keep_hidden: bool = False,
+    low_rank: LowRank | None = None,
 ) -> tuple[Float[Array, "n N"], Float[Array, "parts n N"] | None]:
     """The result, with its parts side by side if there is no activation; and h, if it is kept."""
     source = rows.values, rows.scales, rows.row_slots, rows.slot_weights
     width = spec.features * (spec.parts if spec.activation is None else 1)
     hidden = jax.ShapeDtypeStruct((spec.parts, rows.size, spec.features), dtype)
+    factors: Any = low_rank or (None, None)
     out, kept = launch(
         moe_gemm,
-        [*source, rows.size, bounds, *stored_arrays(weights), bias],
+        [*source, rows.size, bounds, *stored_arrays(weights), *factors, bias],
         [jax.ShapeDtypeStruct((rows.size, width), dtype), hidden if keep_hidden else None],
-        dataclasses.replace(spec, repeat=rows.repeat),
+        dataclasses.replace(spec.with_low_rank(low_rank), repeat=rows.repeat),
         grid=(spec.programs(rows.size),),
         warps=spec.tiles.warps,
         stages=spec.tiles.stages,
@@ -68,6 +73,8 @@ def moe_gemm(
     scales: tl.tensor,
     zero_points: tl.tensor,
     matrix_scales: tl.tensor,
+    shrunk: tl.tensor,
+    factor: tl.tensor,
     bias: tl.tensor,
     out: tl.tensor,
     hidden: tl.tensor,
@@ -80,6 +87,10 @@ def moe_gemm(
     picks = source_rows(row_slots, rows, is_live, spec.repeat)
     stored = Stored(data, second, scales, zero_points, matrix_scales)
     h = mainloop(source, row_scales, stored, picks, is_live, group, across, spec)
+    if factor is not None:
+        h = add_low_rank(h, shrunk, factor, rows, is_live, group, across, spec)
+    if spec.scale != 1:
+        h *= spec.scale
 
     matrices, features, exists = tile_columns(group, across, spec)
     if bias is not None:

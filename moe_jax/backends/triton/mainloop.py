@@ -118,7 +118,10 @@ def _column_starts(
     parts = tl.arange(0, spec.tiles.columns) // spec.width
     if is_pair:
         matrices = group.to(tl.int64)
-    if spec.layout == "out_in":
+    if spec.adapters > 1:
+        rank: tl.constexpr = spec.features // spec.adapters
+        starts = ((features // rank * spec.groups + matrices) * rank + features % rank) * spec.depth
+    elif spec.layout == "out_in":
         starts = (matrices * spec.features + features) * spec.depth
     elif is_pair or spec.parts == 1:
         starts = matrices * spec.depth * spec.features + features

@@ -1,12 +1,14 @@
 """What a GEMM kernel is compiled for."""
 
 import dataclasses
+from typing import cast
 
 import jax
 import jax.numpy as jnp
 
 from moe_jax.activation import Activation
-from moe_jax.backends.operands import Weights
+from moe_jax.backends.base import LowRank, layer_precision
+from moe_jax.backends.operands import AdapterWeights, Weights
 from moe_jax.backends.triton.tiles import Operands, Tiles, gemm_tiles, resized
 from moe_jax.device import device_of
 from moe_jax.experts import Matrices
@@ -44,6 +46,24 @@ class Window:
 
 
 @dataclasses.dataclass(frozen=True)
+class Ranks:
+    """The sizes of a `LowRank`, whose inputs are [n, adapters, own, rank]."""
+
+    adapters: int
+    own: int
+    rank: int
+    precision: str
+
+    @property
+    def total(self) -> int:
+        return self.adapters * self.own * self.rank
+
+    @property
+    def step(self) -> int:
+        return 16 if self.total <= 16 else 32
+
+
+@dataclasses.dataclass(frozen=True)
 class Spec:
     """Rows [_, spans·depth] in `groups` groups, each times `parts` matrices of `features` outputs.
 
@@ -63,6 +83,17 @@ class Spec:
     activation: Activation | None = None
     formula: Formula | None = None  # It stands in for the curve that the activation names.
     weight_on_input: bool = False
+    ranks: Ranks | None = None
+    adapters: int = 1  # The features are so many adapters', each with matrices for every group.
+    scale: float = 1.0  # Of the result.
+
+    def with_low_rank(self, low_rank: LowRank | None) -> "Spec":
+        if low_rank is None:
+            return self
+        inputs, dtype = cast(jax.Array, low_rank.inputs), low_rank.factor.dtype
+        _, adapters, own, rank = inputs.shape
+        ranks = Ranks(adapters, own, rank, dot_precision(dtype, layer_precision(dtype)))
+        return dataclasses.replace(self, ranks=ranks)
 
     def with_activation(self, activation: Activation) -> "Spec":
         """A function is left out, as its address would get into the compilation cache's key."""
@@ -133,6 +164,7 @@ def make_spec(
         quantization=quantization,
         tiles=resized(tiles, *tile_sizes, operands, device),
         precision=dot_precision(source.dtype, precision),
+        adapters=len(weights.data) if isinstance(weights, AdapterWeights) else 1,
     )
 
 

@@ -10,8 +10,15 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from moe_jax.activation import Activation
-from moe_jax.backends.base import Order, Problem, layer_precision
-from moe_jax.backends.operands import Rows, Weights, as_weights, quantize_with_xla, wgrad_type
+from moe_jax.backends.base import LowRank, Order, Problem, layer_precision
+from moe_jax.backends.operands import (
+    AdapterWeights,
+    Rows,
+    Weights,
+    as_weights,
+    quantize_with_xla,
+    wgrad_type,
+)
 from moe_jax.backends.triton.dgrad import dgrad_act
 from moe_jax.backends.triton.gemm import gemm
 from moe_jax.backends.triton.sort import sort_slots
@@ -51,21 +58,43 @@ class TritonSteps:
         activation: Activation,
         input_weights: Array | None,
         keep_hidden: bool,
+        low_rank: LowRank | None = None,
     ) -> tuple[Array, Array | None]:
         w13 = as_weights(experts.w13, transpose=experts.layout == "out_in")
         rows = Rows(_operand(source, w13, order.is_routed.any(1)), order.row_slots, input_weights)
         sizes = self.tiling.rows, self.tiling.up_features
         spec = make_spec(rows.values, rows.size, w13, layer_precision(source.dtype), sizes)
         spec = spec.with_activation(activation)
-        return gemm(rows, order.bounds, w13, experts.b13, spec, source.dtype, keep_hidden)
+        return gemm(rows, order.bounds, w13, experts.b13, spec, source.dtype, keep_hidden, low_rank)
 
     def project(
-        self, rows: Array, order: Order, matrices: Matrices, bias: Array | None, transpose: bool
+        self,
+        rows: Array,
+        order: Order,
+        matrices: Matrices,
+        bias: Array | None,
+        transpose: bool,
+        low_rank: LowRank | None = None,
     ) -> Array:
         is_forward = transpose == order.schedule.forward_transposes
         sizes = (self.tiling.rows, self.tiling.down_features) if is_forward else (None, None)
         settings = transpose, rows.dtype, layer_precision(rows.dtype)
-        return _plain_gemm(rows, matrices, order.bounds, bias, *settings, sizes)
+        return _plain_gemm(rows, matrices, order.bounds, bias, *settings, sizes, low_rank)
+
+    def shrink(
+        self, source: Array, order: Order, factor: Array, scale: float, is_sorted: bool
+    ) -> Array:
+        rows = Rows(source, None if is_sorted else order.row_slots)
+        weights = AdapterWeights((factor,), "out_in")
+        spec = make_spec(source, rows.size, weights, layer_precision(source.dtype))
+        spec = dataclasses.replace(spec, scale=scale)
+        return gemm(rows, order.bounds, weights, None, spec, source.dtype)[0]
+
+    def shrinks_in_gemm(self, order: Order, matrices: Any, factor: Array, own: int) -> bool:
+        return False
+
+    def sorted_outer(self, rows: Array, others: Array, order: Order) -> Array:
+        return weight_gradient(rows, others, order.bounds, precision=layer_precision(rows.dtype))
 
     def outer(self, rows: Array, source: Array, order: Order, transpose: bool) -> Array:
         out = wgrad_type(len(order.bounds) - 1, rows, source, transpose)
@@ -128,11 +157,12 @@ def _plain_gemm(
     dtype: jnp.dtype,
     precision: jax.lax.PrecisionLike,
     tile_sizes: tuple[int | None, int | None] = (None, None),
+    low_rank: LowRank | None = None,
 ) -> Float[Array, "M N"]:
     weights = as_weights(matrices, transpose=transpose, splits_k=True)
     rows = Rows(_operand(source, weights, is_grouped(len(source), bounds)))
     spec = make_spec(rows.values, rows.size, weights, precision, tile_sizes)
-    return gemm(rows, bounds, weights, bias, spec, dtype)[0]
+    return gemm(rows, bounds, weights, bias, spec, dtype, low_rank=low_rank)[0]
 
 
 def _operand(

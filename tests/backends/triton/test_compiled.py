@@ -1,5 +1,6 @@
 """The kernels compile for each kind of card with no GPU, and fit it."""
 
+import functools
 import re
 
 import jax
@@ -8,9 +9,11 @@ import pytest
 from jax.sharding import PartitionSpec as P
 
 from moe_jax import Routing, fused_moe, grouped_matmul, quantize
+from tests.adapters import random_lora
 from tests.backends.triton.test_interpreted import every_operation
 from tests.backends.triton.without_gpu import lowered, on_card
 from tests.big_layers import QWEN, abstract_layer
+from tests.layers import random_layer
 
 pytestmark = pytest.mark.triton
 
@@ -110,6 +113,13 @@ def test_other_heights_and_formats(capability, tokens, dtype, scheme, settings):
         experts = jax.eval_shape(lambda it: quantize(it, scheme, **settings), layer.experts)
         layer = layer._replace(experts=experts)
     assert len(kernels_for(capability, forward, layer)) == 3
+
+
+def test_lora_is_two_more_launches():
+    layer = random_layer(2, 64, 32, 2, 1, dtype="bfloat16")
+    lora = random_lora(layer.experts, 8, own=True, adapters=2)
+    run = functools.partial(fused_moe, lora=lora, adapter_ids=jnp.arange(2), backend="triton")
+    assert len(kernels_for(90, run, *layer)) == 3 + 2
 
 
 @pytest.mark.parametrize(("capability", "scheme"), [(80, "nvfp4"), (90, "fp8_block")])

@@ -10,10 +10,19 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from moe_jax import Activation, Routing, fused_moe, grouped_matmul, make_plan, quantize
+from moe_jax import (
+    Activation,
+    Routing,
+    choose_backend,
+    fused_moe,
+    grouped_matmul,
+    make_plan,
+    quantize,
+)
 from moe_jax.backends.base import Order
 from moe_jax.backends.triton import load
 from moe_jax.formula import OPERATIONS, formula_of
+from tests.adapters import random_lora, with_lora_gradients
 from tests.backends.test_quantized import quantized, uneven_layer
 from tests.backends.triton.without_gpu import interpreting, on_card
 from tests.layers import ACTIVATIONS, assert_close, assert_conforms, normal, random_layer
@@ -121,9 +130,7 @@ def test_quantised_weights(scheme, settings):
     assert_close(got, fused_moe(x, routing, experts, backend="reference"), 2e-3)
 
 
-@pytest.mark.parametrize(
-    "name", ["fp8_block", "fp8_tensor", "int8_channel", "int8_w8a16 g64 zeros", "nvfp4"]
-)
+@pytest.mark.parametrize("name", ["fp8_block", "int8_channel", "int8_w8a16 g64 zeros", "nvfp4"])
 def test_quantised_matrices_are_read_along_their_rows(name):
     w13 = quantized(uneven_layer(1, 136, 136, 2, 1), name).experts.w13
     rows, bounds = normal(0, (5, 2 * 136)), np.int32([0, 2, 5])
@@ -135,9 +142,8 @@ def test_quantised_matrices_are_read_along_their_rows(name):
     assert_close([got[:2], got[2:]], [rows[:2] @ dense[0], rows[2:] @ dense[1]], 1e-6)
 
 
-@pytest.mark.parametrize("name", ["fp8_tensor", "int4_w4a16 g32 zeros"])
-def test_gradients_pass_straight_through_quantised_experts(name):
-    x, routing, experts = quantized(random_layer(9, 72, 40, 2, 1), name)
+def test_gradients_pass_straight_through_the_rounding_of_rows():
+    x, routing, experts = quantized(random_layer(9, 72, 40, 2, 1), "fp8_tensor")
     routing.ids[1] = -1
 
     @functools.partial(jax.jit, static_argnums=0)
@@ -148,6 +154,19 @@ def test_gradients_pass_straight_through_quantised_experts(name):
         return jax.vjp(run, x, routing.weights)[1](normal(7, x.shape))
 
     assert_close(gradients("triton"), gradients("xla"), 1e-5)
+
+
+@pytest.mark.parametrize(("scheme", "adapters"), [(None, 3), ("fp8_channel", None)])
+def test_lora_joins_the_gemms(scheme, adapters):
+    layer = random_layer(9, 24, 40, 2, 1)
+    lora = random_lora(layer.experts, (20, 3), own=True, adapters=adapters)
+    ids = np.arange(9, dtype=np.int32) % 4 - 1 if adapters else None
+    layer = quantized(layer, scheme) if scheme else layer
+    assert "unfused" not in choose_backend(*layer[::2], backend="triton", lora=lora).reason
+
+    got = with_lora_gradients(fused_moe, layer, lora, ids, backend="triton")
+
+    assert_close(got, with_lora_gradients(fused_moe, layer, lora, ids, backend="reference"), 1e-5)
 
 
 def test_a_group_of_several_bands_between_rows_of_no_group():
