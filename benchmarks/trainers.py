@@ -50,7 +50,7 @@ def work_of(key: Key, case: Case) -> Work:
 
 def contender(key: Key) -> JaxContender:
     """It is made in a process of its own, before JAX starts there."""
-    os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} {JOBS[key].xla_flags}"
+    os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} {JOBS[key].xla_flags}".strip()
     return JaxContender(functools.partial(work_of, key))
 
 
