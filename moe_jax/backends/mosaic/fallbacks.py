@@ -10,7 +10,7 @@ import functools
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from moe_jax.backends.base import Order
+from moe_jax.backends.base import Load, Order
 from moe_jax.backends.mosaic.permute import combine, quantize_rows, scatter, sort
 from moe_jax.backends.mosaic.router import kernel as router
 from moe_jax.backends.mosaic.schedule.work_tiles import make_schedule
@@ -71,8 +71,14 @@ def can_quantize_in_gemm(source: Float[Array, "M K"], weights: Weights) -> bool:
 
 
 def weighted_sum(
-    answers: Float[Array, "n H"], order: Order, weights: Float[Array, "T k"] | None, clears: bool
+    answers: Float[Array, "n H"],
+    order: Order,
+    weights: Float[Array, "T k"] | None,
+    load: Load | None,
 ) -> Float[Array, "T H"]:
     if interpreting() or not combine.fits(answers, *order.slot_rows.shape):
         return collect(answers, order.slot_rows, weights, combine=True)
-    return combine.weighted_sum(answers, order, weights, clears)
+    # One token's slots are left unsorted.
+    if load is not None and load.usual < order.slot_rows.size and len(order.slot_rows) > 1:
+        return combine.sparse_sum(answers, order, weights, load.clears)
+    return combine.weighted_sum(answers, order, weights)

@@ -73,7 +73,7 @@ class MosaicSteps:
         return dataclasses.replace(self, load=load)
 
     def combine(self, answers: Array, order: Order, weights: Array | None) -> Array:
-        return fallbacks.weighted_sum(answers, order, weights, not self.load or self.load.clears)
+        return fallbacks.weighted_sum(answers, order, weights, self.load)
 
     def sort(self, ids: Int[Array, "T k"], experts: Experts) -> Order:
         height, heights, count = self.tiling.rows, heights_of(experts.scheme), len(experts.w2)

@@ -2,9 +2,12 @@
 
 A thread sums 8 columns of one token. XLA does this at the memory's full rate too, but for many
 shapes in two launches.
+
+In a dispatcher's inbox a token has one or two answers, too few loads to keep the memory busy. So
+there a thread sums several pieces of 8 columns, and visits only the slots that have an answer.
 """
 
-import functools
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -20,6 +23,7 @@ from moe_jax.backends.mosaic.schedule.work_tiles import SlotSchedule
 from moe_jax.routing.record import is_routed
 
 _MOST_CHOICES = 16  # A thread holds all its answers in registers.
+_MOST_PIECES = 4
 
 
 class _Refs(NamedTuple):
@@ -35,12 +39,8 @@ def fits(answers: Float[Array, "n H"], tokens: int, top_k: int) -> bool:
 
 
 def weighted_sum(
-    answers: Float[Array, "n H"],
-    order: Order,
-    weights: Float[Array, "T k"] | None,
-    clears: bool = True,
+    answers: Float[Array, "n H"], order: Order, weights: Float[Array, "T k"] | None
 ) -> Float[Array, "T H"]:
-    """Unless it `clears`, nothing is stored for a token that has no answer."""
     tokens, top_k = order.slot_rows.shape
     out = jax.ShapeDtypeStruct((tokens, answers.shape[1]), answers.dtype)
     grid = vectors.Grid(out, warpgroups=1)
@@ -57,11 +57,7 @@ def weighted_sum(
             for row in rows
         ]
 
-        is_wanted = token < tokens
-        if not clears:
-            is_wanted &= functools.reduce(jnp.logical_or, flags)
-
-        @ptx.when(is_wanted)  # Only now, so that all the loads are in flight together.
+        @ptx.when(token < tokens)  # Only now, so that all the loads are in flight together.
         def _store() -> None:
             words = _sum_words(loads, factors, flags, answers.dtype)
             vectors.store(refs.out_gmem, token, column, True, words)
@@ -75,6 +71,49 @@ def weighted_sum(
         out_gmem=out,
     )
     return launch("combine", kernel, grid.ctas, grid.warpgroups, refs).out_gmem
+
+
+def sparse_sum(
+    answers: Float[Array, "n H"], order: Order, weights: Float[Array, "T k"] | None, clears: bool
+) -> Float[Array, "T H"]:
+    """The same sum, of sorted slots. Unless it `clears`, a token with no answer is not stored."""
+    (tokens, top_k), width, dtype = order.slot_rows.shape, answers.shape[1], answers.dtype
+    pieces = math.gcd(_MOST_PIECES, width * dtype.itemsize // vectors.BYTES)
+    grid = vectors.Grid(jax.ShapeDtypeStruct((tokens, width // pieces), dtype), warpgroups=1)
+
+    def kernel(refs: _Refs) -> None:
+        token, column = grid.place()
+        first = jnp.minimum(token, tokens - 1) * top_k
+        columns = [column + piece * (width // pieces) for piece in range(pieces)]
+        choices = jnp.int32(0)  # A bit for each that has an answer.
+        for choice in range(top_k):
+            choices |= ptx.as_integer(refs.slot_rows_gmem[first + choice] < len(answers)) << choice
+
+        def add_next(_: Scalar, state: tuple[Scalar, list[Array]]) -> tuple[Scalar, list[Array]]:
+            left, totals = state
+            slot = first + ptx.pure_asm("popc.b32 $0, $1;", (left ^ (left - 1)) >> 1)  # The lowest.
+            row = refs.slot_rows_gmem[slot]
+            loads = [
+                vectors.load(refs.answers_gmem, row, at, True, last_use=True) for at in columns
+            ]
+            factor = jnp.float32(1) if weights is None else refs.slot_weights_gmem[slot]
+            values = [it for words in loads for word in words for it in vectors.widen(word, dtype)]
+            return left & (left - 1), [a + factor * b for a, b in zip(totals, values, strict=True)]
+
+        count, zeros = ptx.pure_asm("popc.b32 $0, $1;", choices), [jnp.float32(0)] * (8 * pieces)
+        _, totals = jax.lax.fori_loop(0, count, add_next, (choices, zeros))
+
+        @ptx.when((token < tokens) & (count >= (0 if clears else 1)))
+        def _store() -> None:
+            words = [vectors.narrow(totals[i : i + 2], dtype) for i in range(0, len(totals), 2)]
+            for piece, at in enumerate(columns):
+                own = words[piece * vectors.WORDS : (piece + 1) * vectors.WORDS]
+                vectors.store(refs.out_gmem, token, at, True, own)
+
+    slot_weights = None if weights is None else weights.ravel()
+    out = jax.ShapeDtypeStruct((tokens, width), dtype)
+    refs = _Refs(answers, order.slot_rows.ravel(), None, slot_weights, out)
+    return launch("sparse_combine", kernel, grid.ctas, grid.warpgroups, refs).out_gmem
 
 
 def _find_answer(refs: _Refs, order: Order, slot: Scalar) -> tuple[Scalar, Array]:

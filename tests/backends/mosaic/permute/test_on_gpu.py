@@ -94,3 +94,17 @@ def test_the_weighted_sum_leaves_out_skipped_slots(tokens, top_k, dtype):
 
     expected = np.einsum("tkh,tk->th", by_slot.astype(np.float32), weights * is_routed)
     assert_close(got, expected, 3e-3 if dtype == "bfloat16" else 4e-4)
+
+
+@pytest.mark.parametrize(("top_k", "width", "dtype"), [(16, 2048, "bfloat16"), (1, 200, "float16")])
+def test_the_sparse_sum_has_the_bits_of_the_weighted_sum(top_k, width, dtype):
+    from moe_jax.backends.mosaic.fallbacks import sort_with_xla
+    from moe_jax.backends.mosaic.permute.combine import sparse_sum, weighted_sum
+
+    ids = np.random.default_rng(0).integers(-28, 4, (77, top_k), np.int32)
+    order, weights = sort_with_xla(ids, 4, 16), np.where(ids < 0, np.nan, normal(2, ids.shape))
+    answers = normal(1, ((ids >= 0).sum(), width), dtype)
+
+    got = jax.jit(sparse_sum, static_argnums=3)(answers, order, weights, True)
+
+    np.testing.assert_array_equal(got, jax.jit(weighted_sum)(answers, order, weights))
