@@ -3,6 +3,7 @@
 import functools
 import os
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,11 +11,10 @@ import optax
 from flax import nnx
 from jaxtyping import Array, Float, Int, PyTree
 
-from benchmarks.whole_model import Sizes
+from benchmarks.whole_model import EMBEDDING, LOGITS, RESIDUAL, Sizes
 from moe_jax import MoE
 
-# Granite's own multipliers, and the base of its rotary angles.
-_EMBEDDING, _RESIDUAL, _LOGITS, _THETA = 12, 0.22, 1 / 6, 1.5e6
+_THETA = 1.5e6  # The base of the rotary angles.
 _ADAMW = optax.adamw(1e-5)
 
 
@@ -43,8 +43,8 @@ class Block(nnx.Module):
         mixed = jax.nn.dot_product_attention(
             _rotated(q), _rotated(k), v, is_causal=True, implementation=implementation
         )
-        x += _RESIDUAL * self.out(mixed.reshape(x.shape))
-        return x + _RESIDUAL * self.moe(self.moe_norm(x))
+        x += RESIDUAL * self.out(mixed.reshape(x.shape))
+        return x + RESIDUAL * self.moe(self.moe_norm(x))
 
 
 class Granite(nnx.Module):
@@ -54,15 +54,35 @@ class Granite(nnx.Module):
         self.norm = nnx.RMSNorm(sizes.hidden, dtype=jnp.bfloat16, rngs=rngs)
 
     def __call__(self, tokens: Int[Array, "B L+1"]) -> Float[Array, ""]:
-        x = _EMBEDDING * self.embed(tokens[:, :-1])
+        x = EMBEDDING * self.embed(tokens[:, :-1])
         for block in self.blocks:
             x = block(x)
-        logits = _LOGITS * self.embed.attend(self.norm(x)).astype(jnp.float32)
-        return optax.softmax_cross_entropy_with_integer_labels(logits, tokens[:, 1:]).mean()
+        logits = LOGITS * self.embed.attend(self.norm(x)).astype(jnp.float32)
+        # The derivative of a gather from the logits would be a scatter into a float32 copy of them.
+        targets = jax.nn.one_hot(tokens[:, 1:], logits.shape[-1])
+        return (jax.nn.logsumexp(logits, -1) - (logits * targets).sum(-1)).mean()
 
 
-def _first_state(shapes: nnx.State, sizes: Sizes) -> tuple[PyTree, Int[Array, "B L+1"]]:
-    """The parameters as transformers draws them, with AdamW's moments; and a batch."""
+class State(NamedTuple):
+    params: nnx.State
+    casts: nnx.State  # Of the experts. PyTorch's side too keeps bf16 weights beside its masters.
+    moments: PyTree
+
+
+def _prepared(model: Granite) -> Granite:
+    for block in model.blocks:
+        block.moe = block.moe.prepared()
+    return model
+
+
+def _casts(graph: nnx.GraphDef, params: nnx.State) -> nnx.State:
+    return nnx.split(_prepared(nnx.merge(graph, params)), nnx.Param, ...)[2]
+
+
+def _first_state(
+    graph: nnx.GraphDef, shapes: nnx.State, sizes: Sizes
+) -> tuple[State, Int[Array, "B L+1"]]:
+    """The parameters as transformers draws them, and a batch."""
     # This generator compiles much faster than the default.
     keys = iter(jax.random.split(jax.random.key(0, impl="rbg"), len(jax.tree.leaves(shapes)) + 1))
 
@@ -73,20 +93,26 @@ def _first_state(shapes: nnx.State, sizes: Sizes) -> tuple[PyTree, Int[Array, "B
 
     params = jax.tree.map(draw, shapes)
     tokens = jax.random.randint(next(keys), (sizes.batch, sizes.length + 1), 0, sizes.vocab)
-    return (params, _ADAMW.init(params)), tokens
+    return State(params, _casts(graph, params), _ADAMW.init(params)), tokens
 
 
-def _update(graph: nnx.GraphDef, state: PyTree, tokens: Array) -> tuple[PyTree, Float[Array, ""]]:
-    params, moments = state
-    loss, gradients = jax.value_and_grad(lambda params: nnx.merge(graph, params)(tokens))(params)
-    changes, moments = _ADAMW.update(gradients, moments, params)
-    return (optax.apply_updates(params, changes), moments), loss
+def _update(graph: nnx.GraphDef, state: State, tokens: Array) -> tuple[State, Float[Array, ""]]:
+    """The next step's casts are made here, where the optimiser's kernel can write them."""
+    with_casts = nnx.graphdef(_prepared(nnx.merge(graph, state.params)))
+
+    def loss_of(params: nnx.State) -> Float[Array, ""]:
+        return nnx.merge(with_casts, params, state.casts)(tokens)
+
+    loss, gradients = jax.value_and_grad(loss_of)(state.params)
+    changes, moments = _ADAMW.update(gradients, state.moments, state.params)
+    params = optax.apply_updates(state.params, changes)
+    return State(params, _casts(graph, params), moments), loss
 
 
 def programs(sizes: Sizes) -> tuple[jax.stages.Traced, jax.stages.Traced]:
     """What makes the first state and the batch, and what takes a step. Neither needs memory yet."""
     graph, shapes = nnx.split(nnx.eval_shape(lambda: Granite(sizes, nnx.Rngs(0))))
-    first = jax.jit(functools.partial(_first_state, shapes, sizes)).trace()
+    first = jax.jit(functools.partial(_first_state, graph, shapes, sizes)).trace()
     return first, jax.jit(functools.partial(_update, graph), donate_argnums=0).trace(
         *first.out_info
     )

@@ -51,12 +51,13 @@ def _in_out(shape: Shape, *, pair: bool) -> Experts:
     return Experts((gate, up) if pair else jnp.concatenate([gate, up], 2), down, layout="in_out")
 
 
-def _layers(shape: Shape) -> list[Experts]:
-    return [random_experts(shape, 10 * layer) for layer in range(LAYERS)]
-
-
 def _stack(shape: Shape) -> Experts:
-    return jax.tree.map(lambda *arrays: jnp.stack(arrays), *_layers(shape))
+    return jax.lax.map(functools.partial(random_experts, shape), 10 * jnp.arange(LAYERS))
+
+
+def _layers(shape: Shape) -> list[Experts]:
+    stack = _stack(shape)
+    return [Experts(w13, w2) for w13, w2 in zip(stack.w13, stack.w2, strict=True)]
 
 
 def with_gradients(model: Callable[..., Array], weights: PyTree, batch: Batch) -> PyTree:
@@ -81,6 +82,8 @@ def _deep(_: Shape, backend: str, layers: Experts | list[Experts], batch: Batch)
         def block(x: Array, experts: Experts) -> Array:
             return x + fused_moe(x, routing, experts, backend=backend)
 
+        if backend == "xla":  # The check would otherwise not fit the card beside what it checks.
+            block = jax.checkpoint(block)
         if isinstance(layers, list):
             return functools.reduce(block, layers, x)
         return jax.lax.scan(lambda x, experts: (block(x, experts), None), x, layers)[0]
@@ -119,15 +122,18 @@ def _flax(shape: Shape, backend: str, params: dict[str, Array], batch: Batch) ->
 
 def _accumulated(shape: Shape, backend: str, params: dict[str, Array], batch: Batch) -> PyTree:
     layer = _layer(shape, backend, params).prepared()
-    sums = jax.tree.map(lambda param: jax.new_ref(jnp.zeros_like(param)), params)
+    cotangents = batch.dy, jnp.float32(1)
+    (y, _), pull_back = _train(layer, batch.x)
+    gradients, dx = pull_back(cotangents)
+    sums = jax.tree.map(jax.new_ref, gradients)
 
     def micro_batch(index: Array, _: Any) -> tuple[Array, Array]:
         # Rolled, the tokens choose other experts.
         (y, _), pull_back = _train(layer, jnp.roll(batch.x, index, axis=1))
-        _, dx = pull_back.with_refs(sums, jax.ad.GradValue())((batch.dy, jnp.float32(1)))
+        _, dx = pull_back.with_refs(sums, jax.ad.GradValue())(cotangents)
         return y, dx
 
-    last = jax.lax.fori_loop(0, MICRO_BATCHES, micro_batch, (batch.x, batch.x))
+    last = jax.lax.fori_loop(1, MICRO_BATCHES, micro_batch, (y, dx))
     return last, jax.tree.map(jax.freeze, sums)
 
 

@@ -80,7 +80,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     output = output_argument(has_keys("device", "versions", "jobs"))
     add("--out", type=output, help="a JSON file, saved after each case")
     args = parser.parse_args(argv)
-    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+    # Four layers of the largest shape, their gradients and the check need most of an 80 GB card.
+    os.environ |= {
+        "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
+        "XLA_PYTHON_CLIENT_MEM_FRACTION": "0.95",
+    }
 
     keys = {f"{name} at {tokens}": (name, tokens) for name, tokens in SETS[args.jobs]}
     jobs = [

@@ -25,6 +25,7 @@ PYTORCH = "transformers-grouped-mm"
 # Each module has a `Trainer`: a contender that has `start` and `peak_bytes` in place of `measure`.
 _MODULES = {OURS: "benchmarks.granite_flax", PYTORCH: "benchmarks.peers.granite_torch"}
 _SPANS, _STEPS_IN_A_SPAN = 5, 4
+EMBEDDING, RESIDUAL, LOGITS = 12, 0.22, 1 / 6  # Granite's own multipliers.
 
 
 class Sizes(NamedTuple):

@@ -9,7 +9,7 @@ import transformers
 from torch import Tensor
 
 from benchmarks.peers.harness import TorchContender
-from benchmarks.whole_model import Sizes
+from benchmarks.whole_model import EMBEDDING, LOGITS, RESIDUAL, Sizes
 
 
 def _cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
@@ -26,6 +26,10 @@ def _config(sizes: Sizes) -> transformers.GraniteMoeConfig:
         num_key_value_heads=sizes.kv_heads,
         num_local_experts=sizes.experts,
         num_experts_per_tok=sizes.top_k,
+        embedding_multiplier=EMBEDDING,
+        residual_multiplier=RESIDUAL,
+        logits_scaling=1 / LOGITS,
+        attention_multiplier=(sizes.hidden // sizes.heads) ** -0.5,
         tie_word_embeddings=True,
         use_cache=False,
     )
