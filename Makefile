@@ -50,5 +50,6 @@ lint: .venv/dev.stamp
 # An environment of its own, so that no other test can come to depend on torch.
 .venv-real/real.stamp: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv-real
-	.venv-real/bin/python $(INSTALL) --editable '.[dev]' torch transformers==5.27.1
+	.venv-real/bin/python $(INSTALL) --editable '.[dev]' torch transformers==5.27.1 \
+		'peft==0.22.*' compressed-tensors accelerate
 	touch $@

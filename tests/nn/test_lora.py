@@ -164,7 +164,7 @@ def test_under_linen_the_factors_are_a_collection_of_their_own():
 def test_a_batch_invariant_layer_refuses_more_adapters_than_are_fused():
     layer = abstract_layer(batch_invariant=True, dtype=jnp.bfloat16)
     adapted = nnx.eval_shape(lambda layer: with_lora(layer, adapters=65), layer)
-    with traced_for("NVIDIA H100"), pytest.raises(ValueError, match="65 adapters .* Pass fewer"):
+    with traced_for("NVIDIA H100"), pytest.raises(ValueError, match=r"65 adapters .* Pass fewer"):
         jax.eval_shape(lambda layer: layer(X, adapter_ids=ADAPTER_IDS), adapted)
 
 

@@ -24,7 +24,7 @@ from moe_jax.backends.mosaic import fallbacks
 from moe_jax.backends.mosaic.permute import scatter
 from moe_jax.backends.mosaic.permute.sort import leave_unsorted
 from moe_jax.backends.mosaic.router.kernel import route
-from moe_jax.backends.mosaic.schedule.config import TALLEST_TILE, WIDEST
+from moe_jax.backends.mosaic.schedule.config import HEIGHTS, TALLEST_TILE, WIDEST
 from moe_jax.backends.mosaic.schedule.prefetch import worth_prefetching
 from moe_jax.backends.mosaic.schedule.work_tiles import Schedule, SlotSchedule, make_schedule
 from moe_jax.backends.mosaic.sm90.gemm import gathers_by_tma
@@ -262,7 +262,7 @@ def weight_gradient(
 def _backwards_tiles(order: Order) -> tuple[Schedule | SlotSchedule, int | None]:
     """For dx through codes. Tiles twice as tall and half as wide unpack each code half as often."""
     rows, experts = len(order.row_slots), len(order.bounds) - 1
-    if order.schedule.height < TALLEST or rows < experts * 1.5 * TALLEST:
+    if order.schedule.height < TALLEST or rows < experts * HEIGHTS[-1]:
         return order.schedule, None
     return make_schedule(order.bounds, rows, TALLEST_TILE), WIDEST // 2
 

@@ -269,7 +269,7 @@ class Mainloop(abc.ABC):
         return [wgmma.Extent(heights, jnp.where(flag, work.tile.rows, 0)) for flag in inside]
 
     def blank(self, width: int, dtype: Any) -> Acc:
-        """ptxas takes a true blank's registers to be always in use, which leaves none for a copy."""
+        """ptxas takes a true blank's registers to be always in use, and leaves none for a copy."""
         if not self.copies_results:
             return wgmma.blank(width, dtype)
         return lax.optimization_barrier(wgmma.zeros(width, dtype))  # Or it serialises the wgmmas.

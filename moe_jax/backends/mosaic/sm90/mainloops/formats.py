@@ -64,10 +64,8 @@ def make_mainloop(
     kind = _kind_of(weights.scheme, weights.layout)
     widths = _widths(kind, parts, activates)
     if isinstance(weights, AdapterWeights):  # It has few outputs.
-        kind, widths = (
-            AdapterMainloop,
-            tuple(it for it in widths if it < max(2 * outputs, 2 * SLAB)),
-        )
+        kind = AdapterMainloop
+        widths = tuple(width for width in widths if width < 2 * max(outputs, SLAB))
     effective = _effective_height(kind, height, rows.size / experts)
     if features is None:
         row_tiles = max(min(rows.size, experts), rows.size // height)
@@ -83,21 +81,10 @@ def make_mainloop(
     else:  # A second consumer doubles the rate at which packed weights are unpacked.
         consumers = 2 if features == WIDEST or issubclass(kind, MixedInputMainloop) else 1
     all_k_lines = pl.cdiv(inputs // weights.k_spans, line_width(operand_dtype(rows, weights)))
-    k_lines = (
-        stage_k_lines(height + shrink_lines(low_rank), features, all_k_lines)
-        if effective <= SLAB
-        else 1
-    )
-    config = TileConfig(height, features, sms, consumers, k_lines)
-    return kind(
-        rows,
-        weights,
-        schedule,
-        config,
-        dtype,
-        low_rank,
-        copies_results=bool(low_rank and weights.scheme),
-    )
+    k_lines = stage_k_lines(height + shrink_lines(low_rank), features, all_k_lines)
+    config = TileConfig(height, features, sms, consumers, k_lines if effective <= SLAB else 1)
+    copies_results = low_rank is not None and weights.scheme is not None
+    return kind(rows, weights, schedule, config, dtype, low_rank, copies_results)
 
 
 def _widths(kind: type[Mainloop], parts: int, activates: bool) -> tuple[int, ...]:

@@ -32,7 +32,7 @@ _INSTRUCTIONS = LINE // QUARTER  # To a line.
 _SWIZZLE_MODES = {LINE: 1, QUARTER: 3}  # In a descriptor.
 WIDTH_STEP = 8
 # In a CTA of four warpgroups ptxas takes no wider instruction, whatever registers the consumers
-# are given later. A wider accumulator is split at a column. Only wgrad's smaller CTA transposes one.
+# are given later. So a wider accumulator is split at a column, except in wgrad's smaller CTA.
 _WIDEST, _SPLIT = 192, 128
 LIFT = 32 * 255**2  # More than any line of int8 products can fall below zero: 128·128·127.
 _TYPES = {"bfloat16": "bf16", "float16": "f16", "float8_e4m3fn": "e4m3", "int8": "s8"}
@@ -164,10 +164,8 @@ def _text(width: int, a: Left, b: Operand, widths: Sequence[int] | None, lifts: 
         return [f"{term}, {'1' if i else 'adds'}{flags};" for i, term in enumerate(terms)]
 
     def instructions(n: int) -> list[str]:
-        is_split = splits and n > _SPLIT
-        issued = (
-            on_columns(0, _SPLIT) + on_columns(_SPLIT, n - _SPLIT) if is_split else on_columns(0, n)
-        )
+        runs = [(0, _SPLIT), (_SPLIT, n - _SPLIT)] if splits and n > _SPLIT else [(0, n)]
+        issued = [instruction for run in runs for instruction in on_columns(*run)]
         return ["wgmma.fence.sync.aligned;", *issued, "wgmma.commit_group.sync.aligned;"]
 
     if splits := width > _WIDEST and not b.transposed:
