@@ -10,7 +10,8 @@ from jax.sharding import PartitionSpec
 from jaxtyping import Array, Float, Int
 
 from moe_jax.activation import ActivationLike, as_activation
-from moe_jax.backends.base import Backend, InboxSteps, Options
+from moe_jax.backends.abilities import InboxSteps
+from moe_jax.backends.base import Backend, Options
 from moe_jax.backends.reference import REFERENCE, reference_layer
 from moe_jax.backends.xla import XLA
 from moe_jax.experts import (

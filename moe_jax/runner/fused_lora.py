@@ -15,7 +15,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from moe_jax.backends.base import LowRank, LowRankSteps, Order, Shrink
+from moe_jax.backends.abilities import LowRank, LowRankSteps, Shrink
+from moe_jax.backends.base import Order
 from moe_jax.lora import LoRA, Update, count_adapters, updates_of
 from moe_jax.plan import take_rows
 

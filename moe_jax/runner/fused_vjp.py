@@ -11,7 +11,8 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 from jaxtyping import Array
 
-from moe_jax.backends.base import InPlaceSteps, Options, Steps
+from moe_jax.backends.abilities import InPlaceSteps
+from moe_jax.backends.base import Options, Steps
 from moe_jax.backends.xla import XLA, xla_layer
 from moe_jax.experts import Experts, copies_of, in_parts, in_standard_form, masters_of
 from moe_jax.quant.schemes import is_per_tensor

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from moe_jax.backends.base import InPlaceSteps
+from moe_jax.backends.abilities import InPlaceSteps
 from moe_jax.backends.xla import XLA
 from moe_jax.experts import Matrices, Prepared, as_cast
 from moe_jax.quant.array import QuantizedArray

@@ -16,7 +16,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from moe_jax.backends.base import Combiner, InPlaceSteps, LowRankSteps, Options, Order, Steps
+from moe_jax.backends.abilities import InPlaceSteps, LowRankSteps
+from moe_jax.backends.base import Combiner, Options, Order, Steps
 from moe_jax.experts import Experts, is_pair
 from moe_jax.lora import LoRA
 from moe_jax.plan import collect, take_rows

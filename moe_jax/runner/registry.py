@@ -11,7 +11,8 @@ from jaxtyping import Array
 
 from moe_jax.activation import Activation, ActivationLike, as_activation
 from moe_jax.backends import mosaic, triton
-from moe_jax.backends.base import Backend, InPlaceSteps, LowRankSteps, Problem
+from moe_jax.backends.abilities import InPlaceSteps, LowRankSteps
+from moe_jax.backends.base import Backend, Problem
 from moe_jax.backends.reference import REFERENCE
 from moe_jax.backends.xla import XLA
 from moe_jax.device import Device, device_of

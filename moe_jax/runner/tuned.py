@@ -3,7 +3,8 @@
 import warnings
 from typing import cast
 
-from moe_jax.backends.base import Backend, InboxSteps, Options, Steps
+from moe_jax.backends.abilities import InboxSteps
+from moe_jax.backends.base import Backend, Options, Steps
 from moe_jax.runner.passes import Inputs
 from moe_jax.tiling import Tiling
 from moe_jax.tuning.entry import workload_of

@@ -19,7 +19,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from moe_jax.activation import Activation
-from moe_jax.backends.base import HiddenGradient, Load, LowRank, Options, Order, Problem
+from moe_jax.backends.abilities import LowRank
+from moe_jax.backends.base import HiddenGradient, Load, Options, Order, Problem
 from moe_jax.backends.mosaic import fallbacks
 from moe_jax.backends.mosaic.permute import scatter
 from moe_jax.backends.mosaic.permute.sort import leave_unsorted

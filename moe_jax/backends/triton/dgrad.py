@@ -14,7 +14,8 @@ import triton.language as tl
 from jaxtyping import Array, Float
 
 from moe_jax.activation import Activation, activate
-from moe_jax.backends.base import HiddenGradient, LowRank, Options, Order, layer_precision
+from moe_jax.backends.abilities import LowRank
+from moe_jax.backends.base import HiddenGradient, Options, Order, layer_precision
 from moe_jax.backends.operands import as_weights
 from moe_jax.backends.triton.activation import curve, gated
 from moe_jax.backends.triton.gemm import row_weights

@@ -16,7 +16,7 @@ import triton
 import triton.language as tl
 from jaxtyping import Array, Float, Int
 
-from moe_jax.backends.base import LowRank
+from moe_jax.backends.abilities import LowRank
 from moe_jax.backends.operands import Rows, Weights
 from moe_jax.backends.triton.activation import curve, gated
 from moe_jax.backends.triton.launch import launch

@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 
 from moe_jax.activation import Activation
-from moe_jax.backends.base import LowRank, layer_precision
+from moe_jax.backends.abilities import LowRank
+from moe_jax.backends.base import layer_precision
 from moe_jax.backends.operands import AdapterWeights, Weights
 from moe_jax.backends.triton.tiles import Operands, Tiles, gemm_tiles, resized
 from moe_jax.device import device_of

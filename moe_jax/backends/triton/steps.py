@@ -10,7 +10,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from moe_jax.activation import Activation
-from moe_jax.backends.base import LowRank, Order, Problem, layer_precision
+from moe_jax.backends.abilities import LowRank
+from moe_jax.backends.base import Order, Problem, layer_precision
 from moe_jax.backends.operands import (
     AdapterWeights,
     Rows,

@@ -19,7 +19,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jaxtyping import Array, Float
 
-from moe_jax.backends.base import LowRank, Shrink
+from moe_jax.backends.abilities import LowRank, Shrink
 from moe_jax.backends.mosaic.permute.quantize_rows import QuantizeRefs
 from moe_jax.backends.mosaic.primitives import ptx
 from moe_jax.backends.mosaic.primitives.cp_async import RowOf

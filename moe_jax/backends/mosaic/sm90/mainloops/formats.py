@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
-from moe_jax.backends.base import LowRank
+from moe_jax.backends.abilities import LowRank
 from moe_jax.backends.mosaic.primitives.smem import SLAB, line_width
 from moe_jax.backends.mosaic.schedule.config import (
     HEIGHTS,
