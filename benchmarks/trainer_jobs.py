@@ -146,7 +146,6 @@ JOBS = {
     ("bare, training", 8192): Job(None, random_experts, bare),
     ("bare, forward", 8192): Job(None, random_experts, bare, backward=False),
     ("bare, forward", 16): Job(None, random_experts, bare, backward=False),
-    ("unrolled, training", 8192): Job(None, _layers, _deep, calls=LAYERS),
     ("Flax, bf16 parameters", 8192): Job("bare, training", _BF16, _flax),
     ("Flax, float32 parameters", 8192): Job("bare, training", _FLOAT32, _flax),
     ("Flax, float32 sums of micro-batches", 8192): Job(
@@ -158,8 +157,10 @@ JOBS = {
     ("in_out joined, forward", 16): Job("bare, forward", _JOINED, bare, backward=False),
     ("mish, forward", 8192): Job("bare, forward", random_experts, _MISH, backward=False),
     ("mish, training", 8192): Job("bare, training", random_experts, _MISH),
+    # These come last, when few other processes still hold a part of the card's memory.
     ("scan, training", 8192): Job("unrolled, training", _stack, _deep, calls=LAYERS),
     ("scan with no zero fill, training", 8192): Job(
         "unrolled, training", _stack, _deep, calls=LAYERS, xla_flags=NO_ZERO_FILL
     ),
+    ("unrolled, training", 8192): Job(None, _layers, _deep, calls=LAYERS),
 }

@@ -23,6 +23,14 @@ if os.environ.get("JAX_PLATFORMS") == "cpu":
     os.environ.setdefault("XLA_FLAGS", " ".join(QUICK_COMPILES))
 
 
+@pytest.fixture(autouse=True, scope="module")
+def few_executables():
+    """Each holds memory maps, and XLA aborts at the 65,530 that Linux allows a process."""
+    yield
+    if len(jax.devices("cpu")[0].client.live_executables()) > 1000:
+        jax.clear_caches()
+
+
 def pytest_runtest_setup(item):
     is_for_triton = item.get_closest_marker("triton")
     if item.get_closest_marker("gpu"):

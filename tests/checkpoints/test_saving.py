@@ -194,7 +194,9 @@ def test_an_interruption_leaves_nothing(base, layer, number, tmp_path, monkeypat
     def interrupted(self):
         seen.extend(path.name for path in tmp_path.rglob("*"))
         if seen:
-            signal.getsignal(number)(number, None)
+            # A process that was started in the background has no handler for Ctrl-C.
+            is_ctrl_c = number == signal.SIGINT
+            (signal.default_int_handler if is_ctrl_c else signal.getsignal(number))(number, None)
         return parts(self)
 
     monkeypatch.setattr(held.Held, "parts", interrupted)
