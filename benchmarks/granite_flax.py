@@ -20,9 +20,11 @@ _ADAMW = optax.adamw(1e-5)
 
 def _rotated(x: Float[Array, "B L heads D"]) -> Float[Array, "B L heads D"]:
     length, half = x.shape[1], x.shape[-1] // 2
-    angles = jnp.arange(length)[:, None, None] * _THETA ** -(jnp.arange(half) / half)
-    (a, b), cos, sin = jnp.split(x, 2, -1), jnp.cos(angles), jnp.sin(angles)
-    return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], -1).astype(x.dtype)
+    angles = jnp.arange(length)[:, None, None, None] * _THETA ** -(jnp.arange(half) / half)
+    halves, sines = x.reshape(*x.shape[:-1], 2, half), jnp.sin(angles) * jnp.array([[-1], [1]])
+    return (
+        (halves * jnp.cos(angles) + jnp.flip(halves, -2) * sines).astype(x.dtype).reshape(x.shape)
+    )
 
 
 class Block(nnx.Module):
