@@ -14,6 +14,7 @@ from tests.limits import disk_with_room_for
 
 RESULTS = Path(__file__).parents[2] / "benchmarks/results"
 WRITERS = ["compile_time", "dispatch", "grouped_matmul", "perplexity", "routing", "train_lm"]
+WRITERS += ["whole_model"]
 
 
 @pytest.fixture

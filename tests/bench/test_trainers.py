@@ -5,6 +5,7 @@ import jax.numpy as jnp
 
 from benchmarks import trainers
 from benchmarks.trainer_jobs import JOBS, MICRO_BATCHES
+from moe_jax import LoRA
 from moe_jax.bench.cases import Case, parse_shape
 from tests.layers import assert_close
 
@@ -33,6 +34,17 @@ def test_the_sums_are_those_of_the_micro_batches():
 
     batch = trainers.work_of(("bare, training", 8192), Case(SHAPE, 6, backward=True)).batches()[0]
     assert_close(outputs_of("Flax, float32 sums of micro-batches")[1], jax.jit(each)(batch), 1e-2)
+
+
+def test_only_the_factors_are_trained_and_every_token_takes_an_adapter():
+    def outputs(name, tokens, backward):
+        work = trainers.work_of((name, tokens), Case(SHAPE, 64, backward=backward))
+        return jax.jit(lambda: work.step(work.weights(), work.batches()[0]))()
+
+    _, (_, _, dlora) = outputs("LoRA on int4_w4a16", 8192, True)
+    assert type(dlora) is LoRA and all(factor.any() for factor in jax.tree.leaves(dlora))
+    plain, adapted = (outputs(f"{n}, forward", 16, False) for n in ("no adapter", "8 adapters"))
+    assert (plain != adapted).any(axis=1).all()
 
 
 def test_the_table_sets_each_job_against_its_own_base():
