@@ -2,7 +2,9 @@
 
 import functools
 import math
+import os
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import jax
@@ -97,6 +99,12 @@ def name_of(function: Function) -> str:
     return getattr(function, "__name__", None) or repr(function)
 
 
+def _is_jax_gaussian(params: Mapping[str, Any]) -> bool:
+    """The exp(-h²) in the slope of jax 0.12's erfc. It masks bits, which a formula cannot."""
+    source = params["call_jaxpr"].debug_info.func_src_info if "call_jaxpr" in params else ""
+    return source.startswith(f"exp_neg_sq at {Path(jax.__file__).parent}{os.sep}")
+
+
 class _Terms:
     """Numbers the terms of a formula as they are made, and each only once."""
 
@@ -126,7 +134,10 @@ class _Terms:
         for equation in jaxpr.eqns:
             name, params = equation.primitive.name, equation.params
             operands = [read(atom) for atom in equation.invars]
-            if name in _CALLS:
+            if _is_jax_gaussian(params):
+                square = self.integer_power(operands[0], 2)
+                results = [self.add("exp", self.add("mul", square, -1.0))]
+            elif name in _CALLS:
                 results = self.of_program(params.get("jaxpr") or params["call_jaxpr"], operands)
             else:
                 results = [self.of_primitive(name, params, *operands)]
