@@ -129,12 +129,8 @@ def _by_copies(
     combine: bool,
 ) -> Float[Array, "rows *k H"]:
     """For a backend that knows nothing of inboxes: its scratch follows the slots it is shown."""
-    rows, routing, adapter_ids, size = (
-        inputs.x,
-        inputs.routing,
-        inputs.adapter_ids,
-        dispatched.most_slots,
-    )
+    rows, routing, adapter_ids = inputs.x, inputs.routing, inputs.adapter_ids
+    size = dispatched.most_slots
     used = is_routed(routing.ids, dispatched.handle.local_experts)
     if size >= used.size:
         answers = run(rows, routing, adapter_ids, combine)
