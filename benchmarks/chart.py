@@ -13,15 +13,16 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure, SubFigure
 from matplotlib.ticker import PercentFormatter
 
-from benchmarks.standings import PEER_NAMES, Standings, Times, standings_of, table
+from benchmarks.standings import LEGEND, PEER_NAMES, Standings, Times, headline, standings_of, table
 from moe_jax.bench.cases import Case
 from moe_jax.bench.options import path_argument
 from moe_jax.bench.results import OURS, Results
 from moe_jax.files import write_whole
 
-# A peer has one look in every row. The colours are Okabe and Ito's, for colour-blind readers.
-_COLOURS = ("#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#8C6D31", "#000000", "#777777", "#777777")
-_LOOKS = dict(zip(PEER_NAMES, zip(_COLOURS, "s^DvPX+x", strict=True), strict=True))
+# A peer has one look in every row. Most colours are Okabe and Ito's, for colour-blind readers.
+_COLOURS = ("#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#8C6D31", "#AA3377", "#000000")
+_COLOURS += ("#777777",) * 2  # For those that time their GEMMs alone.
+_LOOKS = dict(zip(PEER_NAMES, zip(_COLOURS, "s^DvPhX+x", strict=True), strict=True))
 _OUR_COLOUR, _LOSS_COLOUR = "#0072B2", "#D55E00"
 _STYLE = {"font.size": 9, "svg.hashsalt": OURS}  # With a salt, equal results give an equal file.
 _ROW_INCHES = 2.9
@@ -124,7 +125,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             write_whole(args.out, picture.getvalue())
     except (OSError, ValueError) as error:
         parser.error(str(error))
-    print("In µs. In brackets, the peer's time over ours; in bold, a whole layer that beats ours.")
+    print(f"{headline(rows)}\n\n{LEGEND}")
     for row in rows:
         print(f"\n### {row.title}\n\n{table(row)}")
 

@@ -1,6 +1,7 @@
 """Time moe_jax and its peers on one card in one run, save the results, and print the ratios.
 
 pip download --no-deps sglang==1.0.1
+pip install --no-deps humming-kernels==0.1.21.post1
 python -m benchmarks.compare --sglang-wheel sglang-1.0.1-*.whl --sections all --out results
 python -m benchmarks.compare --sections backward int4 --out results
 python -m benchmarks.compare --schemes int4,mxfp4 --shapes olmoe --out weight_only.json
@@ -16,11 +17,11 @@ import zipfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from benchmarks.contenders import SGLANG, Settings
+from benchmarks.contenders import HUMMING, SGLANG, Settings
 from benchmarks.jobs import jobs_for
 from benchmarks.peers.sglang.wheel import unpack
 from benchmarks.report import report
-from benchmarks.sections import PEERS, SECTIONS, Entry, Section
+from benchmarks.sections import PEERS, SECTIONS, Entry, Section, has_humming
 from benchmarks.turns import Job, Patience, Ready, take_turns
 from moe_jax.bench.cases import check_size
 from moe_jax.bench.choices import choices
@@ -56,7 +57,8 @@ def _parser() -> argparse.ArgumentParser:
         "--peers",
         nargs="*",
         choices=PEERS,
-        help="default: sglang, or torch with --backward; with none, stored times stand in",
+        help="default: sglang and, if installed, humming; with --backward, torch. Stored times "
+        "stand in for the rest",
     )
     add("--sglang-wheel", type=path_argument, help="the wheel of sglang 1.0.1, or a trimmed copy")
     add("--backend", default="auto", help="ours (default: %(default)s)")
@@ -103,6 +105,8 @@ def _files(args: argparse.Namespace) -> Files:
             )
     if SGLANG in names and args.sglang_wheel is None:
         raise ValueError("sglang needs --sglang-wheel: pip download --no-deps sglang==1.0.1")
+    if HUMMING in names and not has_humming():
+        raise ValueError("humming needs: pip install --no-deps humming-kernels==0.1.21.post1")
     return files
 
 

@@ -17,6 +17,7 @@ from moe_jax.bench.trial import Trial, Work, compile_all, measure
 SGLANG = f"sglang-{VERSION}-triton"
 TORCH = "torch-grouped-mm"
 CUBLAS = "cublas-bmm"
+HUMMING = "humming-0.1.21"
 
 
 class Contender(Protocol):
@@ -87,4 +88,8 @@ def build(name: str, settings: Settings, processes: int) -> Contender:
         from benchmarks.peers.cublas import Cublas
 
         return Cublas(settings.device)
+    if name == HUMMING:
+        from benchmarks.peers.humming import Humming
+
+        return Humming(settings.device)
     raise ValueError(f"Unknown contender {name!r}.")

@@ -21,7 +21,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PyTree
 
-from benchmarks.report import markdown_table
+from benchmarks.markdown import markdown_table
 from moe_jax import Routing
 from moe_jax.bench.output import end_on_ctrl_c, has_keys, output_argument
 from moe_jax.bench.timing import microseconds, rotated

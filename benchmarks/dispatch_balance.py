@@ -13,7 +13,7 @@ import jax
 import numpy as np
 from jaxtyping import Int
 
-from benchmarks.report import markdown_table
+from benchmarks.markdown import markdown_table
 from moe_jax.bench.choices import recording
 from moe_jax.parallel import Placement, rebalance
 

@@ -19,7 +19,7 @@ import numpy as np
 from jax.experimental import topologies
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
-from benchmarks.report import markdown_table
+from benchmarks.markdown import markdown_table
 from moe_jax import Experts, Routing, expert_parallel
 from moe_jax.bench.options import positive
 from moe_jax.bench.output import end_on_ctrl_c, has_keys, output_argument

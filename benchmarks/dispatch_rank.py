@@ -27,7 +27,7 @@ from jaxtyping import Array, PyTree
 
 from benchmarks import turns
 from benchmarks.contenders import JaxContender
-from benchmarks.report import markdown_table
+from benchmarks.markdown import markdown_table
 from moe_jax import Activation, Experts, Routing, fused_moe
 from moe_jax.backends.base import Options
 from moe_jax.bench.cases import Case, parse_shape

@@ -18,7 +18,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int, PyTree
 
 import moe_jax
-from benchmarks.report import markdown_table
+from benchmarks.markdown import markdown_table
 from moe_jax.bench.cases import SHAPES, TOLERANCE, Case
 from moe_jax.bench.choices import choices
 from moe_jax.bench.layer import RAGGED_DOT, normal

@@ -5,7 +5,7 @@ import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
 
-from benchmarks.contenders import SGLANG, TORCH, Settings, build
+from benchmarks.contenders import HUMMING, SGLANG, TORCH, Settings, build
 from benchmarks.sections import Entry
 from benchmarks.turns import Job
 from moe_jax.bench.cases import Case
@@ -24,7 +24,7 @@ def jobs_for(entries: Iterable[Entry], settings: Settings, cores: int) -> Iterat
         processes = math.ceil(sum(seconds[name]) / share)
         if name == SGLANG:  # It compiles in a pool of its own, through Triton's disk cache.
             parts = [own]
-        elif name == TORCH:  # It compiles by running, so more processes would fill the card.
+        elif name in (TORCH, HUMMING):  # They compile by running: more would fill the card.
             parts = [list(part) for _, part in itertools.groupby(own, lambda case: case.shape)]
         else:
             parts = _cut(own, seconds[name], processes)
@@ -34,7 +34,7 @@ def jobs_for(entries: Iterable[Entry], settings: Settings, cores: int) -> Iterat
 
 def _compile_seconds(name: str, case: Case) -> float:
     """A rough guess, for one core."""
-    if name in (SGLANG, TORCH):
+    if name in (SGLANG, TORCH, HUMMING):
         return 10
     if case.backward:
         return 14

@@ -15,7 +15,7 @@ import jax
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from benchmarks.report import markdown_table
+from benchmarks.markdown import markdown_table
 from moe_jax.bench.output import end_on_ctrl_c, has_keys, output_argument
 from moe_jax.bench.results import versions
 from notebooks.granite import MODEL, Granite

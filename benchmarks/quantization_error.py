@@ -21,7 +21,7 @@ import torch
 import transformers
 from jaxtyping import Float
 
-from benchmarks.report import markdown_table
+from benchmarks.markdown import markdown_table
 from moe_jax import Experts, MoE, fused_moe, quantize
 from moe_jax.bench.trial import in_float32, relative_error
 

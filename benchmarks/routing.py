@@ -20,7 +20,7 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float, PyTree
 
-from benchmarks.report import markdown_table
+from benchmarks.markdown import markdown_table
 from moe_jax import Experts, MoE, Routing, route
 from moe_jax.backends import mosaic
 from moe_jax.bench.cases import SHAPES, TOLERANCE, Case

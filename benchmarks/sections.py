@@ -1,10 +1,11 @@
 """The parts of the whole comparison, and who takes part in each."""
 
+import importlib.util
 import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from benchmarks.contenders import CUBLAS, SGLANG, TORCH
+from benchmarks.contenders import CUBLAS, HUMMING, SGLANG, TORCH
 from moe_jax.bench.cases import OTHER_SHAPES, SHAPES, STANDARD_SHAPES, STANDARD_TOKENS, Case, Shape
 from moe_jax.bench.layer import RAGGED_DOT
 from moe_jax.bench.results import OURS
@@ -27,9 +28,21 @@ class Peer(NamedTuple):
 PEERS = {
     "sglang": Peer(SGLANG, ("bf16", "fp8_block", "int4_w4a16"), has_backward=False),
     "torch": Peer(TORCH, ("bf16",), has_backward=True),
+    "humming": Peer(
+        HUMMING, ("fp8_block", "int4_w4a16", "mxfp4_w4a8", "nvfp4"), has_backward=False
+    ),
     "cublas": Peer(CUBLAS, ("bf16",), has_backward=False),
     "ragged_dot": Peer(RAGGED_DOT, ("bf16",), has_backward=True),
 }
+
+
+def has_humming() -> bool:
+    return importlib.util.find_spec("humming") is not None
+
+
+def _runs_unasked(key: str, case: Case) -> bool:
+    """Otherwise its stored times stand in. SGLang's int4 is far behind the others'."""
+    return has_humming() if key == "humming" else (key, case.scheme) != ("sglang", "int4_w4a16")
 
 
 class Section(NamedTuple):
@@ -40,20 +53,20 @@ class Section(NamedTuple):
     schemes: Sequence[str] = ("bf16",)
     backward: bool = False
     routing: str = "uniform"
-    peers: Sequence[str] = ("sglang",)
+    peers: Sequence[str] = ("sglang", "humming")
 
     def entries(self, peers: Sequence[str] | None = None) -> list[Entry]:
         """Our cases, and those that `peers` can do: by default the section's own peers."""
         axes = map(dict.fromkeys, (self.schemes, self.shapes, self.tokens))
-        ours = theirs = [
+        ours = [
             Case(shape, count, scheme, self.backward, self.routing)
             for scheme, shape, count in itertools.product(*axes)
         ]
-        if peers is None:
-            # In int4 SGLang's Triton kernel is behind Marlin, whose stored times are the target.
-            peers, theirs = self.peers, [case for case in ours if case.scheme != "int4_w4a16"]
         return [(OURS, case) for case in ours] + [
-            (PEERS[key].name, case) for key in peers for case in theirs if PEERS[key].takes(case)
+            (PEERS[key].name, case)
+            for key in (self.peers if peers is None else peers)
+            for case in ours
+            if PEERS[key].takes(case) and (peers is not None or _runs_unasked(key, case))
         ]
 
 
@@ -66,7 +79,8 @@ SECTIONS = {
     "fp8_block": Section(schemes=("fp8_block",)),
     # Our own fp8_block is the yardstick.
     "int8": Section(schemes=("fp8_block", "int8_channel", "int8_block"), peers=()),
-    "int4": Section(schemes=("int4_w4a16",), peers=()),
+    "int4": Section(schemes=("int4_w4a16",)),
+    "fp4": Section(schemes=("mxfp4_w4a8", "nvfp4")),
     "other_schemes": Section(
         (SHAPES["gpt-oss-20b"],),
         (16, 1024, 8192),

@@ -4,8 +4,8 @@ import statistics
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from benchmarks.contenders import CUBLAS, SGLANG, TORCH
-from benchmarks.report import markdown_table
+from benchmarks.contenders import CUBLAS, HUMMING, SGLANG, TORCH
+from benchmarks.markdown import markdown_table
 from benchmarks.stored import stored_times
 from moe_jax.bench.cases import Case
 from moe_jax.bench.floor import floor_microseconds
@@ -19,10 +19,13 @@ PEER_NAMES = {
     "sonic-moe-0.1.2": "SonicMoE",
     "vllm-marlin": "Marlin",
     "triton-kernels-ogs": "triton_kernels",
+    HUMMING: "Humming",
     RAGGED_DOT: RAGGED_DOT,
     CUBLAS: "cuBLAS",
     _DEEPGEMM: "DeepGEMM",
 }
+
+LEGEND = "In µs. In brackets, the peer's time over ours; in bold, a whole layer that beats ours."
 
 Times = Mapping[Case, float | None]  # In µs; None if it failed.
 
@@ -67,6 +70,11 @@ class Standings(NamedTuple):
     def loses_to(self, rival: Rival, case: Case) -> bool:
         return rival.is_whole_layer and (self.ratio(rival, case) or 1) < 1
 
+    def strongest(self, case: Case) -> Rival | None:
+        """The fastest whole layer that has a time for this case."""
+        timed = [rival for rival in self.rivals if rival.is_whole_layer and rival.times.get(case)]
+        return min(timed, key=lambda rival: rival.times[case], default=None)
+
 
 def standings_of(results: Results) -> Iterator[Standings]:
     """One for each scheme. A peer's stored times stand in only if it was not in the run."""
@@ -88,7 +96,7 @@ def standings_of(results: Results) -> Iterator[Standings]:
 
 
 def table(standings: Standings) -> str:
-    """In µs. A peer's time over ours is in brackets, and a whole layer that beats ours in bold."""
+    """Every case and every peer, as `LEGEND` says."""
     ours, rivals = standings.ours, standings.rivals
     rows = [
         [
@@ -104,8 +112,24 @@ def table(standings: Standings) -> str:
         cases = [case for case in ours if case.tokens == tokens]
         if rivals and len(cases) > 1:
             means = [_mean([standings.ratio(rival, case) for case in cases]) for rival in rivals]
+            means = [f"({mean})" if mean else "–" for mean in means]
             rows.append(["geometric mean", str(tokens), "", "", *means])
     return markdown_table(["Shape", "Tokens", "Floor", OURS, *(r.label for r in rivals)], rows)
+
+
+def headline(rows: Sequence[Standings]) -> str:
+    """The strongest peer's time over ours, chosen case by case, and its mean over the shapes."""
+    counts = sorted({case.tokens for row in rows for case in row.ours})
+
+    def cells(row: Standings) -> list[str]:
+        best = {case: row.strongest(case) for case in row.ours}
+        ratios = {case: rival and row.ratio(rival, case) for case, rival in best.items()}
+        means = [_mean([ratios[case] for case in ratios if case.tokens == n]) for n in counts]
+        names = dict.fromkeys(rival.label for rival in best.values() if rival)
+        return [row.title, ", ".join(names) or "–", *(mean or "–" for mean in means)]
+
+    header = ["Work", "Strongest peers", *(f"T = {tokens}" for tokens in counts)]
+    return markdown_table(header, list(map(cells, rows)), labels=2)
 
 
 def _time(microseconds: float | None) -> str:
@@ -120,8 +144,8 @@ def _cell(standings: Standings, rival: Rival, case: Case) -> str:
     return f"**{text}**" if standings.loses_to(rival, case) else text
 
 
-def _mean(ratios: Sequence[float | None]) -> str:
+def _mean(ratios: Sequence[float | None]) -> str | None:
     if not (known := [ratio for ratio in ratios if ratio]):
-        return "–"
+        return None
     partial = f" of {len(known)} shapes" if len(known) < len(ratios) else ""
-    return f"({statistics.geometric_mean(known):.2f}{partial})"
+    return f"{statistics.geometric_mean(known):.2f}{partial}"

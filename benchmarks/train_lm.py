@@ -19,7 +19,7 @@ import optax
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
-from benchmarks.report import markdown_table
+from benchmarks.markdown import markdown_table
 from moe_jax import MoE
 from moe_jax.bench.options import positive
 from moe_jax.bench.output import end_on_ctrl_c, has_keys, output_argument

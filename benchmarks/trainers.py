@@ -18,7 +18,7 @@ from jaxtyping import PyTree
 
 from benchmarks import fine_tuning_jobs, trainer_jobs, turns
 from benchmarks.contenders import JaxContender
-from benchmarks.report import markdown_table
+from benchmarks.markdown import markdown_table
 from moe_jax.bench.cases import Case, parse_shape
 from moe_jax.bench.layer import fused_moe_work
 from moe_jax.bench.output import end_on_ctrl_c, has_keys, output_argument

@@ -16,7 +16,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from benchmarks.report import markdown_table
+from benchmarks.markdown import markdown_table
 from benchmarks.turns import Job, Patience, Ready, take_turns
 from moe_jax.bench.output import end_on_ctrl_c, has_keys, output_argument
 from moe_jax.bench.results import OURS

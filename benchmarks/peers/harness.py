@@ -21,8 +21,8 @@ from moe_jax.bench.cases import Case, Shape
 from moe_jax.bench.choices import choices
 
 # Largest accepted relative L2 error. The reference uses the dequantized weights, so this
-# covers the kernels' own rounding and, for fp8_block, the quantization of activations.
-TOLERANCE = {"bf16": 0.02, "fp8_block": 0.08, "int4_w4a16": 0.02}
+# covers the kernels' own rounding and any rounding of the activations to fp8.
+TOLERANCE = {"bf16": 0.02, "int4_w4a16": 0.02, "nvfp4": 0.02, "fp8_block": 0.08, "mxfp4_w4a8": 0.08}
 
 
 class Batch(NamedTuple):

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from benchmarks.contenders import SGLANG
-from benchmarks.standings import standings_of, table
+from benchmarks.standings import headline, standings_of, table
 from moe_jax.bench.cases import SHAPES, Case
 from moe_jax.bench.results import OURS, Measurement, Results
 
@@ -32,6 +32,13 @@ def test_the_table_has_every_peer_and_marks_the_whole_layers_that_beat_us():
     assert olmoe["SGLang"] == "**1200 (0.75)**"
     assert (qwen[OURS], qwen["SGLang"]) == ("failed", "1300")
     assert mean["SGLang"] == "(1.22 of 2 shapes)"
+
+
+def test_the_headline_takes_each_cases_fastest_whole_layer():
+    line = headline(list(standings_of(results_on(H100)))).splitlines()[-1]
+
+    mean = (9011 / 9000 * 1200 / 1600) ** 0.5  # Not cuBLAS's 8491, which is for its GEMMs alone.
+    assert line.endswith(f"| SonicMoE (stored), SGLang | {mean:.2f} of 2 shapes |")
 
 
 def test_the_chart_shows_shares_of_the_floor_and_rings_our_losses():

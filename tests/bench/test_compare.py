@@ -4,8 +4,8 @@ from unittest import mock
 
 import pytest
 
-from benchmarks import compare
-from benchmarks.contenders import SGLANG, Settings
+from benchmarks import compare, sections
+from benchmarks.contenders import HUMMING, SGLANG, Settings
 from benchmarks.jobs import jobs_for
 from benchmarks.report import report
 from benchmarks.sections import SECTIONS, Section
@@ -53,7 +53,7 @@ def test_a_comparison_saves_what_it_prints(tmp_path, capsys):
     ours, theirs = (found.microseconds for found in results.measurements.values())
     printed = capsys.readouterr().out
     assert printed == report(results) + "\n"
-    assert f"| geometric mean | **{theirs / ours:.2f}** |" in printed
+    assert f" ({theirs / ours:.2f})" in printed.splitlines()[-1]
 
 
 @mock.patch.dict(os.environ)
@@ -93,6 +93,7 @@ def test_the_whole_comparison_has_each_case_once_in_about_as_many_processes_as_c
         ("--backward --peers sglang", "sglang has no backward pass"),
         ("--schemes int4 --peers torch", "torch takes none of these cases"),
         ("--schemes fp8_block --shapes gpt-oss-20b --peers sglang", "multiples of 128"),
+        ("--schemes int4 --peers humming", "pip install --no-deps humming-kernels"),
         ("--sections int4 --backward", "A section has its own"),
         ("--schemes int3", "Unknown scheme 'int3'"),
         ("--peers --routing missing.npz", "Cannot read routing from missing.npz"),
@@ -100,6 +101,7 @@ def test_the_whole_comparison_has_each_case_once_in_about_as_many_processes_as_c
 )
 def test_bad_options_are_refused_before_any_work(tmp_path, monkeypatch, capsys, options, message):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(compare, "has_humming", lambda: False)
     zipfile.ZipFile("other.whl", "w").close()
 
     with pytest.raises(SystemExit, match="2"):
@@ -114,16 +116,9 @@ def test_the_mean_is_geometric_and_says_when_shapes_are_missing():
 
     text = report(results_of(ours | theirs))
 
-    assert "| mixtral | 8.00 (800) |\n| olmoe | 0.50 (5) |\n| qwen3-30b | – |" in text
-    assert "| geometric mean | **2.00** (2 of 3 shapes) |\n| target | 1.12 |" in text
+    assert "| mixtral | 8192 | – | 100 | 800 (8.00) |" in text
+    assert "| geometric mean | 8192 |  |  | (2.00 of 2 shapes) |" in text
     assert "moe-jax failed on qwen3-30b, T=8192: timed out" in text
-
-
-def test_the_triton_backend_keeps_its_targets_when_a_case_fails():
-    results = results_of({(OURS, "olmoe"): None, (SGLANG, "mixtral"): 90})
-    results.measurements[OURS, Case(SHAPES["mixtral"], 8192)] = Measurement(100, 1e-3, 0, "triton")
-
-    assert "| target | 0.85 |" in report(results)
 
 
 def test_stored_times_stand_in_on_their_own_kind_of_card_only():
@@ -131,33 +126,37 @@ def test_stored_times_stand_in_on_their_own_kind_of_card_only():
 
     on_h100 = report(results_of(times, "NVIDIA H100 80GB HBM3"))
 
-    assert "from another run" in on_h100 and "| mixtral | 2.00 (9218) |" in on_h100
-    assert SGLANG not in report(results_of(times))
+    assert "SGLang (stored)" in on_h100 and "9218 (2.00)" in on_h100
+    assert "SGLang" not in report(results_of(times))
 
 
-def test_each_scheme_is_held_to_its_own_yardstick():
-    times = {"fp8_block": 400, "int8_block": 500, "int4_w4a16": 131.5, "mxfp4": 300}
+def test_each_scheme_has_its_own_peers():
+    times = {"fp8_block": 400, "int4_w4a16": 131.5, "mxfp4": 300}
     cases = {scheme: Case(SHAPES["mixtral"], 16, scheme) for scheme in times}
     found = {(OURS, cases[s]): Measurement(time, 1e-3, 0, "mosaic") for s, time in times.items()}
     found[SGLANG, cases["fp8_block"]] = Measurement(600, 1e-3)
 
     text = report(Results("NVIDIA H100 80GB HBM3", {}, found))
 
-    _, fp8, int8, int4, mxfp4 = text.split("moe-jax in ")
-    assert "same run" in fp8 and "| mixtral | 1.50 (600) |" in fp8 and "stored" not in fp8
-    assert "| mixtral | 0.80 (400) |" in int8 and "| target | 1.00 |" in int8
-    assert "marlin" in int4 and "| mixtral | 2.00 (263) |" in int4 and "| target | 0.92 |" in int4
-    assert "read the weights" in mxfp4 and "| target | 0.77 |" in mxfp4
+    _, fp8, int4, mxfp4 = text.split("moe-jax in ")
+    assert "| SGLang | Humming (stored) |" in fp8 and "| 600 (1.50) | 468 (1.17) |" in fp8
+    assert "Marlin (stored)" in int4 and "263 (2.00)" in int4
+    assert "Floor" not in mxfp4
 
 
-def test_sglang_gets_only_the_cases_that_it_has_a_target_for_and_can_do():
+@pytest.mark.parametrize("has_humming", [False, True])
+def test_peers_get_only_the_cases_that_they_can_do_and_are_strong_in(monkeypatch, has_humming):
+    monkeypatch.setattr(sections, "has_humming", lambda: has_humming)
     schemes = ["bf16", "fp8_block", "int4_w4a16", "mxfp4"]
 
     entries = Section([SHAPES["olmoe"], SHAPES["gpt-oss-20b"]], [16], schemes).entries()
 
-    assert sum(name == OURS for name, _ in entries) == 8
-    theirs = [(case.scheme, case.shape.name) for name, case in entries if name == SGLANG]
-    assert theirs == [("bf16", "olmoe"), ("bf16", "gpt-oss-20b"), ("fp8_block", "olmoe")]
+    def cases_of(peer):
+        return [(case.scheme, case.shape.name) for name, case in entries if name == peer]
+
+    assert len(cases_of(OURS)) == 8
+    assert cases_of(SGLANG) == [("bf16", "olmoe"), ("bf16", "gpt-oss-20b"), ("fp8_block", "olmoe")]
+    assert cases_of(HUMMING) == [("fp8_block", "olmoe"), ("int4_w4a16", "olmoe")] * has_humming
 
 
 @pytest.mark.parametrize(
