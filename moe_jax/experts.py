@@ -14,7 +14,7 @@ from moe_jax.exporting import register_record
 from moe_jax.quant.array import ActivationOrderedArray, QuantizedArray, with_parts
 from moe_jax.quant.gradients import straight_through
 from moe_jax.quant.sharding import BIAS, reshape_rows
-from moe_jax.quant.trained import with_frozen_codes
+from moe_jax.quant.trained import TrainedArray, with_frozen_codes, with_master, without_master
 
 
 @jax.tree_util.register_dataclass
@@ -182,11 +182,16 @@ def cast_matrices(experts: Experts, dtype: jnp.dtype) -> Experts:
     Biases are added in float32, so they stay.
     """
 
+    def is_kept(master: Array) -> bool:
+        return master.dtype == jnp.float32 and dtype.itemsize < 4
+
     def cast_one(matrices: Any) -> Any:
+        if isinstance(matrices, TrainedArray) and not is_kept(matrices.master):
+            matrices = with_master(matrices, matrices.master.astype(dtype))
         if scheme_of(matrices):
             return with_frozen_codes(matrices)
         master = matrices.master if isinstance(matrices, Prepared) else matrices
-        if master.dtype != jnp.float32 or dtype.itemsize >= 4:
+        if not is_kept(master):
             return master.astype(dtype)
         if isinstance(matrices, Prepared) and matrices.copy.dtype == dtype:
             return matrices
@@ -203,11 +208,15 @@ def as_cast(matrices: Any) -> Matrices:
 
 
 def masters_of(experts: Experts) -> Experts:
-    return map_matrices(lambda it: it.master if isinstance(it, Prepared) else it, experts)
+    return map_matrices(
+        lambda it: it.master if isinstance(it, Prepared | TrainedArray) else it, experts
+    )
 
 
 def copies_of(experts: Experts) -> Experts:
-    return map_matrices(lambda it: it.copy if isinstance(it, Prepared) else it, experts)
+    return map_matrices(
+        lambda it: it.copy if isinstance(it, Prepared) else without_master(it), experts
+    )
 
 
 def check_experts(experts: Experts) -> None:

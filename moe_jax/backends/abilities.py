@@ -8,6 +8,7 @@ from jaxtyping import Array, Float, Int
 
 from moe_jax.backends.base import HiddenGradient, Load, Options, Order, Steps
 from moe_jax.experts import Matrices
+from moe_jax.quant.array import QuantizedArray
 
 
 @runtime_checkable
@@ -99,6 +100,30 @@ class LowRankSteps(InPlaceSteps, Protocol):
         self, rows: Float[Array, "n N"], others: Float[Array, "n H"], order: Order
     ) -> Float[Array, "E N H"]:
         """`outer` of two sets of rows."""
+
+
+class Fp8Gradient(NamedTuple):
+    """dh once more, as `project` takes it: in fp8, and each slot's row over that slot's size."""
+
+    rows: Any
+    sizes: Float[Array, "T k"]
+
+
+@runtime_checkable
+class Fp8Steps(InPlaceSteps, Protocol):
+    """Steps that carry gradients in fp8. For others, fp8 training's backward pass is unfused."""
+
+    def fp8_hidden_gradient(
+        self,
+        source: Float[Array, "_ H"],
+        order: Order,
+        w2: QuantizedArray,
+        hidden: Any,
+        weights: Float[Array, "T k"],
+        options: Options,
+        keep_scaled: bool,
+    ) -> tuple[HiddenGradient, Fp8Gradient]:
+        """`hidden_gradient` of the source in fp8, through w2 as `transposed` gives it."""
 
 
 @runtime_checkable

@@ -25,7 +25,7 @@ from moe_jax.quant.codes import amax, finite_part, limit_of, to_operand
 from moe_jax.quant.gradients import straight_through
 from moe_jax.quant.loop import as_bytes, from_bytes, map_stack
 from moe_jax.quant.schemes import BLOCK_SIDE, SCHEMES, is_per_tensor
-from moe_jax.quant.trained import FP8_BACKWARD, TrainedArray
+from moe_jax.quant.trained import FP8_BACKWARD, TrainedArray, in_blocks
 from moe_jax.routing.record import Routing
 
 _einsum = functools.partial(jnp.einsum, precision=jax.lax.Precision.HIGHEST)
@@ -112,32 +112,28 @@ def _product(
     if not isinstance(matrices, TrainedArray):
         return out
     if matrices.scheme in FP8_BACKWARD:
-        out = _with_fp8_gradient(out, matrices)
+        out = straight_through(
+            _with_fp8_gradient(times(rounded, in_blocks(matrices))), jax.lax.stop_gradient(out)
+        )
     by_master = times(jax.lax.stop_gradient(exact), matrices.master)
     return out + straight_through(by_master, jnp.zeros_like(out))
 
 
 @jax.custom_vjp
-def _with_fp8_gradient(out: Float[Array, "parts T j N"], matrices: QuantizedArray) -> Array:
+def _with_fp8_gradient(out: Float[Array, "parts T j N"]) -> Array:
     return out
 
 
-def _round_gradient(matrices: QuantizedArray, g: Array) -> tuple[Array, None]:
-    """With a scale for every 128 outputs of a part, or one for a row of g times the channels'."""
-
-    def in_fp8(values: Array, axis: int | tuple[int, ...]) -> Array:
-        peak, fp8 = jnp.abs(values).max(axis, keepdims=True), jnp.float8_e4m3fn
-        step = jnp.where(peak == 0, 1, peak / limit_of(fp8))
-        return to_operand(values / step, fp8).astype(jnp.float32) * step
-
-    if matrices.scheme == "fp8_channel":
-        channels = matrices.scales.reshape(len(g), 1, 1, -1)
-        return in_fp8(g * channels, (0, 3)) / channels, None
+def _round_gradient(_: None, g: Array) -> tuple[Array]:
+    """With a scale for every 128 outputs of a part."""
     blocks = pad_to_blocks(g, (1, BLOCK_SIDE)).reshape(*g.shape[:3], -1, BLOCK_SIDE)
-    return in_fp8(blocks, 4).reshape(*g.shape[:3], -1)[..., : g.shape[3]], None
+    peak, fp8 = jnp.abs(blocks).max(4, keepdims=True), jnp.float8_e4m3fn
+    step = jnp.where(peak == 0, 1, peak / limit_of(fp8))
+    rounded = to_operand(blocks / step, fp8).astype(jnp.float32) * step
+    return (rounded.reshape(*g.shape[:3], -1)[..., : g.shape[3]],)
 
 
-_with_fp8_gradient.defvjp(lambda out, matrices: (out, matrices), _round_gradient)
+_with_fp8_gradient.defvjp(lambda out: (out, None), _round_gradient)
 
 
 def _activate(activation: Activation, h: Float[Array, "parts ..."]) -> Array:

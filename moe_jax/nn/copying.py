@@ -12,6 +12,8 @@ from moe_jax.nn.routed import PLACEMENT, RoutedExperts, shardings_by_name
 from moe_jax.nn.shared import SharedExpert
 from moe_jax.nn.state import part_of
 from moe_jax.nn.variables import PreparedWeights, RouterState, make_variable
+from moe_jax.quant.array import QuantizedArray, splits_of_codes
+from moe_jax.quant.trained import FP8_BACKWARD, with_transposed
 
 Layer = TypeVar("Layer", bound=nnx.Module)
 
@@ -58,6 +60,8 @@ def casts_of(layer: Any) -> dict[str, Any]:
     """The experts' matrices in the layer's scheme, or their float32 ones in its 16-bit dtype."""
     if layer.scheme is not None:
         codes = quantized_entries(jax.lax.stop_gradient(layer), layer.scheme, shared=True)
+        if layer.scheme in FP8_BACKWARD and layer.parallelism is None:
+            codes |= {name: _two_way(codes[name]) for name in ("w13", "w2")}
         return {f"{name}_cast": matrices for name, matrices in codes.items()}
     variables = {name: getattr(layer, parameter) for name, parameter in CASTS.items()}
     values = {name: it.get_value() for name, it in variables.items() if it is not None}
@@ -72,3 +76,9 @@ def casts_of(layer: Any) -> dict[str, Any]:
     if not wide or jnp.dtype(layer.dtype).itemsize != 2:
         return {}
     return {name: jax.lax.stop_gradient(it).astype(layer.dtype) for name, it in wide.items()}
+
+
+def _two_way(codes: QuantizedArray) -> QuantizedArray:
+    """Codes that a mesh splits are transposed in each call, by the device that multiplies them."""
+    splits = splits_of_codes(codes)
+    return codes if any(splits.stack + splits.sides) else with_transposed(codes)

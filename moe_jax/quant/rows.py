@@ -21,6 +21,8 @@ def quantize_in_groups(x: Float[Array, "M K"], group_size: int, dtype: DTypeLike
     return QuantizedRows(*to_scaled_operand(x.astype(jnp.float32), (1, group_size), dtype))
 
 
-def scale_for(amax: Float32[Array, "..."], dtype: DTypeLike) -> Float32[Array, "..."]:
+def scale_for(
+    amax: Float32[Array, "..."], dtype: DTypeLike, floor: float = SMALLEST_AMAX
+) -> Float32[Array, "..."]:
     """The scale that `quantize_in_groups` gives a group, for a kernel that finds its own amax."""
-    return jnp.maximum(amax, SMALLEST_AMAX) * (1 / limit_of(dtype))
+    return jnp.maximum(amax, floor) * (1 / limit_of(dtype))

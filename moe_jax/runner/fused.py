@@ -32,7 +32,7 @@ from moe_jax.quant.rows import QuantizedRows
 from moe_jax.quant.trained import TrainedArray, without_master
 from moe_jax.quantization import rounded_for_training
 from moe_jax.routing.record import Routing, as_routing, checked_ids
-from moe_jax.runner.fused_vjp import fused_layer
+from moe_jax.runner.fused_vjp import fused_layer, trains_through_codes
 from moe_jax.runner.kernel_call import warn_if_lowered_for_gpu
 from moe_jax.runner.passes import Inputs
 from moe_jax.runner.registry import (
@@ -191,8 +191,8 @@ def _on_device(
     if backend == REFERENCE:
         experts = in_standard_form(experts, gated=gated)
         return reference_layer(x, routing, experts, options, *adapted)
-    if isinstance(experts.w2, TrainedArray):
-        # The fused passes know no masters. They give the served bits, and the other path the slope.
+    if isinstance(experts.w2, TrainedArray) and not trains_through_codes(backend, inputs):
+        # The fused path gives the served bits, and the other the slope.
         codes = inputs._replace(experts=map_matrices(without_master, experts))
         frozen = jax.lax.stop_gradient(codes)
         return straight_through(unfused(), _on_device(frozen, options, selected, fuse, tiles))

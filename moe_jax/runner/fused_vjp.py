@@ -11,17 +11,18 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 from jaxtyping import Array
 
-from moe_jax.backends.abilities import InPlaceSteps
-from moe_jax.backends.base import Options, Steps
+from moe_jax.backends.abilities import Fp8Steps, InPlaceSteps
+from moe_jax.backends.base import Backend, Options, Steps
 from moe_jax.backends.xla import XLA, xla_layer
 from moe_jax.experts import Experts, copies_of, in_parts, in_standard_form, masters_of
 from moe_jax.quant.schemes import is_per_tensor
+from moe_jax.quant.trained import FP8_BACKWARD, TrainedArray, transposed, with_master
 from moe_jax.routing.record import Routing
 from moe_jax.runner import passes
 from moe_jax.runner.accumulation import lend_sums
 from moe_jax.runner.fused_lora import as_steps_take
 from moe_jax.runner.kernel_call import call_kernels, reverse_mode_only
-from moe_jax.runner.passes import Inputs, Saved, Sum
+from moe_jax.runner.passes import Inputs, Saved, Sum, Transposes
 from moe_jax.runner.registry import Selected
 from moe_jax.runner.unfused import unfused_layer
 
@@ -36,6 +37,14 @@ class _Residuals:
     wanted: frozenset[str] = dataclasses.field(metadata={"static": True})
 
 
+def trains_through_codes(backend: Backend, inputs: Inputs) -> bool:
+    """Whether `fused_layer` can give these `TrainedArray`s their gradients."""
+    scheme = inputs.experts.scheme
+    has_fp8 = isinstance(backend.steps, Fp8Steps) and inputs.lora is None
+    is_read = backend.steps is not None and scheme in backend.dgrad_schemes
+    return is_read and (has_fp8 or scheme not in FP8_BACKWARD)
+
+
 def fused_layer(steps: Steps, selected: Selected, inputs: Inputs, options: Options) -> Array:
     """If `selected.fallback`, XLA stands in for both passes where they are compiled for no GPU.
 
@@ -45,6 +54,7 @@ def fused_layer(steps: Steps, selected: Selected, inputs: Inputs, options: Optio
     run, gated = functools.partial(call_kernels, selected.fallback), options.activation.gated
     scheme, in_place = inputs.experts.scheme, isinstance(steps, InPlaceSteps)
     has_backward = scheme in (None, *selected.backend.dgrad_schemes)
+    has_masters = isinstance(inputs.experts.w2, TrainedArray)
 
     def shaped(inputs: Inputs) -> Inputs:
         return inputs._replace(experts=in_parts(inputs.experts, gated=gated))
@@ -54,7 +64,7 @@ def fused_layer(steps: Steps, selected: Selected, inputs: Inputs, options: Optio
 
     def by_xla(inputs: Inputs) -> Array:
         x, routing, experts, lora, adapter_ids, _ = shaped(inputs)
-        if lora is None:
+        if lora is None and not isinstance(experts.w2, TrainedArray):
             return xla_layer(x, routing, experts, options)
         lora = jax.tree.map(lambda factor: factor[0], lora) if adapter_ids is None else lora
         return unfused_layer(Selected(XLA), x, routing, experts, options, lora, adapter_ids)
@@ -83,10 +93,15 @@ def fused_layer(steps: Steps, selected: Selected, inputs: Inputs, options: Optio
             return jax.tree.map(lambda it, array: Sum(it.shape, it.dtype, array), returned, arrays)
 
         def kernels(inputs: Inputs, saved: Saved, dy: Array, arrays: Trained) -> Any:
-            return passes.backward(steps, options, wanted, shaped(inputs), saved, dy, sums(arrays))
+            in_fp8, experts = has_masters and scheme in FP8_BACKWARD, inputs.experts
+            transposes = _transposes(experts.w13, experts.w2) if in_fp8 else None
+            operands = shaped(inputs), saved, dy, sums(arrays), transposes
+            return passes.backward(steps, options, wanted, *operands)
 
         def spare(inputs: Inputs, _: Saved, dy: Array, arrays: Trained) -> Any:
-            grads = _by_name(jax.vjp(by_xla, inputs)[1](dy)[0])
+            inputs = _with_blank_masters(inputs, returned) if has_masters else inputs
+            dinputs = jax.vjp(by_xla, inputs)[1](dy)[0]
+            grads = _by_name(dinputs._replace(experts=masters_of(dinputs.experts)))
             for name, totals in sums(arrays).items():
                 grads[name] = jax.tree.map(Sum.plus, totals, grads[name])
             return {name: grads[name] for name in wanted}
@@ -101,7 +116,7 @@ def fused_layer(steps: Steps, selected: Selected, inputs: Inputs, options: Optio
     experts = inputs.experts if in_place else in_standard_form(inputs.experts, gated=gated)
     experts = dataclasses.replace(experts, b13=in_parts(experts, gated=gated).b13)
     masters, layout = masters_of(experts), experts.layout
-    trained = {"w13": masters.w13, "w2": masters.w2} if scheme is None else {}
+    trained = {"w13": masters.w13, "w2": masters.w2} if masters.scheme is None else {}
     apply = infer if options.load else _merging_under_vmap(infer)  # A load is one example's.
     layer = jax.custom_vjp(lambda inputs, trained: (apply(inputs), trained))
     layer.defvjp(train, pull_back, symbolic_zeros=True)
@@ -110,6 +125,21 @@ def fused_layer(steps: Steps, selected: Selected, inputs: Inputs, options: Optio
     )
     y, returned = layer(*reverse_mode_only((inputs, trained)))
     return lend_sums(y, returned, trained) if in_place else y
+
+
+def _transposes(w13: Any, w2: Any) -> Transposes:
+    return Transposes(transposed(w13), transposed(w2))
+
+
+def _with_blank_masters(inputs: Inputs, like: Trained) -> Inputs:
+    """No master's value is read, so none is saved."""
+
+    def trained(name: str) -> TrainedArray:
+        master = jnp.zeros_like(inputs.x, like[name].dtype, like[name].shape)
+        return with_master(getattr(inputs.experts, name), master)
+
+    experts = dataclasses.replace(inputs.experts, w13=trained("w13"), w2=trained("w2"))
+    return inputs._replace(experts=experts)
 
 
 def _by_name(inputs: Inputs) -> dict[str, Any]:

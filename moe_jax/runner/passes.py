@@ -16,11 +16,12 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from moe_jax.backends.abilities import InPlaceSteps, LowRankSteps
+from moe_jax.backends.abilities import Fp8Steps, InPlaceSteps, LowRankSteps
 from moe_jax.backends.base import Combiner, Options, Order, Steps
 from moe_jax.experts import Experts, is_pair
 from moe_jax.lora import LoRA
 from moe_jax.plan import collect, take_rows
+from moe_jax.quant.array import QuantizedArray
 from moe_jax.quant.rows import QuantizedRows
 from moe_jax.routing.record import Routing, checked_ids
 from moe_jax.runner.fused_lora import Adapter
@@ -41,6 +42,13 @@ class Saved(NamedTuple):
     order: Order
     hidden: Any  # h [parts, n, I] as `up` gave it, or None.
     shrunk: tuple[Any, ...] = ()  # With LoRA, each GEMM's t.
+
+
+class Transposes(NamedTuple):
+    """The matrices as `transposed` gives them."""
+
+    w13: QuantizedArray
+    w2: QuantizedArray
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,10 +90,11 @@ def backward(
     saved: Saved,
     dy: Float[Array, "T *k H"],
     sums: dict[str, Any],
+    transposes: Transposes | None,
 ) -> dict[str, Any]:
     """The `wanted` gradients, out of x, weights, w13, w2, b13, b2 and lora. Others cost nothing.
 
-    `sums` has a `Sum` for "w2", and one or a pair for "w13".
+    `sums` has a `Sum` for "w2", and one or a pair for "w13". With `transposes`, dgrad is in fp8.
     """
     (x, routing, experts, *_), (order, hidden, shrunk) = inputs, saved
     source, is_in_out = dy.reshape(-1, x.shape[1]), experts.layout == "in_out"
@@ -93,17 +102,23 @@ def backward(
     output_weights = None if options.weight_on_input else routing.weights
 
     down = adapter.dgrad(1, source) if adapter else None
-    extras = _given(low_rank=down, transpose=is_in_out or None)
-    dh, dweight, scaled = steps.hidden_gradient(
-        source, order, experts.w2, hidden, routing.weights, options, keep_scaled, **extras
-    )
+    rest = hidden, routing.weights, options, keep_scaled
+    if transposes:
+        in_fp8 = cast(Fp8Steps, steps).fp8_hidden_gradient
+        (dh, dweight, scaled), rounded = in_fp8(source, order, transposes.w2, *rest)
+    else:
+        extras = _given(low_rank=down, transpose=is_in_out or None)
+        dh, dweight, scaled = steps.hidden_gradient(source, order, experts.w2, *rest, **extras)
     up = adapter.dgrad(0, dh) if adapter else None
 
     grads: dict[str, Any] = {}
     if "lora" in wanted and adapter and up and down and scaled is not None:
         ts = shrunk[0], _weighted(shrunk[1], order, output_weights)
         grads["lora"] = adapter.wgrad(ts, (up.inputs, down.inputs), x, dh, scaled, source)
-    if "x" in wanted:
+    if "x" in wanted and transposes:
+        rows = steps.project(rounded.rows, order, transposes.w13, None, transpose=True)
+        grads["x"] = _collect(steps, rows, order, rounded.sizes, combine=True)
+    elif "x" in wanted:
         w13, sides = experts.w13, (x.shape[1], -1) if is_in_out else (-1, x.shape[1])
         matrices = w13 if is_pair(w13) or experts.scheme else w13.reshape(len(w13), *sides)
         rows = steps.project(dh, order, matrices, None, transpose=is_in_out, **_given(low_rank=up))

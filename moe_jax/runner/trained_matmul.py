@@ -6,7 +6,6 @@ wgrad     in the rows' dtype, from rows and gradients that are not rounded to 8 
 """
 
 import functools
-import math
 
 import jax
 import jax.numpy as jnp
@@ -14,11 +13,11 @@ from jaxtyping import Array, Float, Int
 
 from moe_jax.backends.base import layer_precision
 from moe_jax.experts import Experts, Matrices, Prepared, cast_matrices
-from moe_jax.plan import group_of
 from moe_jax.quant.array import QuantizedArray
-from moe_jax.quant.codes import finite_part
+from moe_jax.quant.blocks import pad_to_blocks
 from moe_jax.quant.gradients import straight_through
-from moe_jax.quant.trained import FP8_BACKWARD, TrainedArray, transposed, without_master
+from moe_jax.quant.schemes import BLOCK_SIDE
+from moe_jax.quant.trained import FP8_BACKWARD, TrainedArray, normalized, transposed, without_master
 from moe_jax.runner.matmul import differentiable_matmul
 from moe_jax.runner.registry import Selected
 
@@ -58,17 +57,10 @@ def _backward(
     selected: Selected, saved: tuple[QuantizedArray, Array], dout: Float[Array, "M N"]
 ) -> tuple[Array, None, None]:
     codes, bounds = saved
-    (matrices, factors), parts = transposed(codes), math.prod(codes.shape[1:-2])
-    g = dout.astype(jnp.float32).reshape(len(dout), parts, -1)
-    padding = matrices.shape[-1] // parts - g.shape[-1]
-    g = jnp.pad(g, ((0, 0), (0, 0), (0, padding))).reshape(len(dout), -1)
-    if factors is not None:
-        experts = group_of(jnp.arange(len(g), dtype=jnp.int32), bounds)
-        g *= factors.at[experts].get(mode="fill", fill_value=0)
-    # A scale has a floor, under which gradients may lie. A power of two changes no rounding.
-    size = jnp.ldexp(jnp.float32(0.5), jnp.frexp(jnp.abs(finite_part(g)).max(1, keepdims=True))[1])
-    drows = _gemm(selected, (g / size).astype(dout.dtype), matrices, bounds)
-    return (drows.astype(jnp.float32) * size).astype(dout.dtype), None, None
+    rows, sizes = normalized(dout)
+    by_part = pad_to_blocks(rows.reshape(len(rows), -1, codes.matrix_shape[0]), (1, BLOCK_SIDE))
+    drows = _gemm(selected, by_part.reshape(len(rows), -1), transposed(codes), bounds)
+    return (drows.astype(jnp.float32) * sizes[:, None]).astype(dout.dtype), None, None
 
 
 _with_fp8_dgrad.defvjp(_forward, _backward)

@@ -1,5 +1,7 @@
 """`MoE(scheme=)`: the quantised layer's output, from parameters that are still trained."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -37,6 +39,20 @@ def test_it_is_the_quantised_layer_with_the_gradients_of_the_rounded_one():
     assert frozen.scheme is None
     assert_close((y, grads), with_gradients(jax.jit(MoE.dequantized)(frozen), X), 1e-5)
     assert {*grads} == {*arrays(layer)}
+
+
+def test_prepared_fp8_holds_the_transposes_that_dgrad_reads():
+    layer = make_layer(backend="xla", scheme="fp8_channel")
+    prepared = jax.jit(MoE.prepared)(layer)
+    y, grads = with_gradients(prepared, X)
+    assert_close((y, grads), with_gradients(layer, X), 1e-6)
+
+    codes = prepared.w2_cast.get_value()
+    doubled = dataclasses.replace(codes.transposed, scales=2 * codes.transposed.scales)
+    prepared.w2_cast.set_value(dataclasses.replace(codes, transposed=doubled))
+
+    again, other = with_gradients(prepared, X)
+    assert_close((again, other["w2"], other["w13"]), (y, grads["w2"], 2 * grads["w13"]), 1e-6)
 
 
 def test_on_a_mesh_with_lora_the_gradients_and_the_merge_are_those_of_one_device():

@@ -241,6 +241,16 @@ def test_a_call_traced_for_hopper_still_runs_on_the_cpu(fuse):
         assert_conforms(layer, fuse=fuse)
 
 
+@needs_mosaic
+def test_fp8_training_traced_for_hopper_still_runs_on_the_cpu():
+    layer = jax.device_put(random_layer(dtype="bfloat16", bias=True), jax.devices("cpu")[0])
+    step = functools.partial(with_gradients, scheme="fp8_block")
+    with on_device("NVIDIA H100 80GB HBM3"):
+        assert "moe_dgrad_act_blockwise" in str(jax.make_jaxpr(step)(layer))
+        got = step(layer)
+    assert_close(got, step(layer, backend="reference"), 5e-2)
+
+
 def test_importing_starts_no_device_and_no_other_framework():
     script = """
 import sys, moe_jax

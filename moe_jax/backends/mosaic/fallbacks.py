@@ -19,6 +19,7 @@ from moe_jax.compat import HAS_MOSAIC, interpreting
 from moe_jax.device import device_of
 from moe_jax.plan import collect, group_bounds, make_plan
 from moe_jax.quant.rows import QuantizedRows
+from moe_jax.quant.trained import normalized
 from moe_jax.routing.selection import Selection
 
 
@@ -64,6 +65,16 @@ def quantize(
     if interpreting() or not quantize_rows.fits(weights):
         return quantize_with_xla(source, weights, is_used)
     return quantize_rows.quantize_rows(source, weights)
+
+
+def quantize_gradient(
+    source: Float[Array, "M K"], weights: Weights
+) -> tuple[QuantizedRows, Float[Array, " M"]]:
+    """Each row over its size, and the sizes."""
+    if interpreting() or not quantize_rows.fits(weights):
+        rows, sizes = normalized(source)
+        return quantize_with_xla(rows, weights, jnp.ones(len(rows), bool)), sizes
+    return quantize_rows.quantize_gradient(source, weights)
 
 
 def can_quantize_in_gemm(source: Float[Array, "M K"], weights: Weights) -> bool:

@@ -4,7 +4,7 @@ Steps.sort             permute/sort.py
 Steps.up               sm90/kernels/forward.py: gemm_act
 Steps.project          sm90/kernels/forward.py: gemm
 Steps.combine          permute/combine.py
-Steps.hidden_gradient  sm90/kernels/dgrad.py
+Steps.hidden_gradient  sm90/kernels/dgrad.py, and in fp8 dgrad_blockwise.py
 Steps.outer, wgrad     sm90/kernels/wgrad.py
 Steps.shrink           sm90/kernels/forward.py: gemm. The rest of LoRA is sm90/low_rank.py
 """
@@ -19,7 +19,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from moe_jax.activation import Activation
-from moe_jax.backends.abilities import LowRank
+from moe_jax.backends.abilities import Fp8Gradient, LowRank
 from moe_jax.backends.base import HiddenGradient, Load, Options, Order, Problem
 from moe_jax.backends.mosaic import fallbacks
 from moe_jax.backends.mosaic.permute import scatter
@@ -29,7 +29,7 @@ from moe_jax.backends.mosaic.schedule.config import HEIGHTS, TALLEST_TILE, WIDES
 from moe_jax.backends.mosaic.schedule.prefetch import worth_prefetching
 from moe_jax.backends.mosaic.schedule.work_tiles import Schedule, SlotSchedule, make_schedule
 from moe_jax.backends.mosaic.sm90.gemm import gathers_by_tma
-from moe_jax.backends.mosaic.sm90.kernels import forward, forward_blockwise
+from moe_jax.backends.mosaic.sm90.kernels import dgrad_blockwise, forward, forward_blockwise
 from moe_jax.backends.mosaic.sm90.kernels.dgrad import TALLEST, dgrad_act
 from moe_jax.backends.mosaic.sm90.kernels.wgrad import wgrad
 from moe_jax.backends.mosaic.sm90.low_rank import can_shrink
@@ -44,6 +44,7 @@ from moe_jax.backends.mosaic.sm90.mainloops.formats import (
 from moe_jax.backends.operands import AdapterWeights, Count, Rows, Weights, as_weights, wgrad_type
 from moe_jax.experts import Experts, Matrices, scheme_of
 from moe_jax.plan import is_grouped, take_rows
+from moe_jax.quant.array import QuantizedArray
 from moe_jax.quant.rows import QuantizedRows
 from moe_jax.tiling import Tiling
 
@@ -51,7 +52,7 @@ from moe_jax.tiling import Tiling
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class _Quantized:
-    """Activations in the 8 bits that the second GEMM takes, and the dtype that they stand for."""
+    """Rows in the 8 bits that the next GEMM takes, and the dtype that they stand for."""
 
     rows: QuantizedRows
     unrounded: Array | None  # For LoRA.
@@ -142,7 +143,7 @@ class MosaicSteps:
         low_rank: LowRank | None = None,
     ) -> Array:
         weights = as_weights(matrices, transpose=transpose, splits_k=True)
-        schedule, features = order.schedule, self.tiling.down_features
+        schedule, features = _schedule_for(order, weights.scheme), self.tiling.down_features
         if weights.is_read_backwards:
             schedule, features = _backwards_tiles(order)
         source = rows.rows if isinstance(rows, _Quantized) else rows
@@ -173,6 +174,28 @@ class MosaicSteps:
         matrices = as_weights(w2, transpose=transpose)
         mainloop = make_mainloop(rows, matrices, schedule, source.dtype, low_rank=low_rank)
         return dgrad_act(mainloop, hidden, scales, options, keep_scaled)
+
+    def fp8_hidden_gradient(
+        self,
+        source: Array,
+        order: Order,
+        w2: QuantizedArray,
+        hidden: _Hidden,
+        weights: Array,
+        options: Options,
+        keep_scaled: bool,
+    ) -> tuple[HiddenGradient, Fp8Gradient]:
+        matrices, schedule = as_weights(w2, transpose=True), _schedule_for(order, w2.scheme)
+        rounded, sizes = fallbacks.quantize_gradient(source, matrices)
+        sizes = jnp.broadcast_to(sizes.reshape(len(weights), -1), weights.shape)
+        rows = _gathered(source, order, weights.ravel())._replace(source=rounded)
+        if scatter.pays(order, hidden.h.shape[2], gathers_by_tma=False):
+            rows = fallbacks.sorted_copy(rows, order)
+        mainloop = make_mainloop(rows, matrices, schedule, source.dtype, activates=True)
+        assert isinstance(mainloop, BlockwiseMainloop)
+        by_row = take_rows(sizes.ravel(), order.row_slots)
+        gradient, dh = dgrad_blockwise.dgrad_act(mainloop, by_row, *hidden, options, keep_scaled)
+        return gradient, Fp8Gradient(_Quantized(dh, None, source.dtype), sizes)
 
     def outer(self, rows: Array, source: Array, order: Order, transpose: bool) -> Array:
         out = wgrad_type(len(order.bounds) - 1, rows, source, transpose)
@@ -258,6 +281,14 @@ def weight_gradient(
     del precision
     out = wgrad_type(len(bounds) - 1, lhs, rhs, False, dtype)
     return wgrad(lhs, Rows(rhs), bounds, False, [out])[0]
+
+
+def _schedule_for(order: Order, scheme: str | None) -> Schedule | SlotSchedule:
+    """The sort's own, unless this GEMM reads another scheme than the forward pass, as dgrad may."""
+    rows, experts = len(order.row_slots), len(order.bounds) - 1
+    if order.schedule.height in heights_of(scheme):
+        return order.schedule
+    return make_schedule(order.bounds, rows, height_for(rows, experts, scheme))
 
 
 def _backwards_tiles(order: Order) -> tuple[Schedule | SlotSchedule, int | None]:

@@ -19,6 +19,7 @@ from moe_jax.backends.mosaic.primitives import ptx, vectors
 from moe_jax.backends.mosaic.primitives.launch import Buffer, launch
 from moe_jax.backends.mosaic.primitives.ptx import WARP, WARPGROUP, Ref, Scalar, div, rem
 from moe_jax.backends.operands import Weights
+from moe_jax.quant.codes import SMALLEST_AMAX, limit_of
 from moe_jax.quant.rows import QuantizedRows, scale_for
 from moe_jax.quant.schemes import BLOCK_SIDE, SCHEMES, is_per_tensor
 
@@ -26,6 +27,7 @@ _VECTOR = 8  # The columns of one 16-byte load.
 _LOADS = 4  # For each thread.
 _LARGEST_TEAM = 1024
 _TEAM_IN_GEMM = 2 * WARPGROUP
+_GRADIENT_FLOOR = 2.0**-110  # Its scale and the reciprocal of that are still normal floats.
 
 
 class QuantizeRefs(NamedTuple):
@@ -58,26 +60,38 @@ def refs_for(source: Float[Array, "M K"], weights: Weights) -> QuantizeRefs:
     )
 
 
-def quantize_rows(source: Float[Array, "M K"], weights: Weights) -> QuantizedRows:
-    """The rows as a GEMM with these weights takes them."""
+def quantize_rows(
+    source: Float[Array, "M K"], weights: Weights, floor: float = SMALLEST_AMAX
+) -> QuantizedRows:
+    """The rows as a GEMM with these weights takes them. No amax counts as less than `floor`."""
     team = max(WARP, pl.next_power_of_2(pl.cdiv(weights.data.shape[-1], _LOADS * _VECTOR)))
     threads = max(team, WARPGROUP)
 
     def kernel(refs: QuantizeRefs) -> None:
-        _quantize(refs, ptx.cta_index() * (threads // team), team)
+        _quantize(refs, ptx.cta_index() * (threads // team), team, floor)
 
     ctas, warpgroups = pl.cdiv(len(source), threads // team), threads // WARPGROUP
     out = launch("quantize_rows", kernel, ctas, warpgroups, refs_for(source, weights))
     return QuantizedRows(out.values_gmem, out.scales_gmem.T)
 
 
+def quantize_gradient(
+    source: Float[Array, "M K"], weights: Weights
+) -> tuple[QuantizedRows, Float[Array, " M"]]:
+    """Each row over its size, and the sizes. Only the scales need dividing."""
+    (values, scales), dtype = quantize_rows(source, weights, _GRADIENT_FLOOR), weights.data.dtype
+    largest = scales.max(1)
+    rows = QuantizedRows(values, scale_for(scales / largest[:, None], dtype))
+    return rows, largest * limit_of(dtype)
+
+
 def quantize_token(refs: QuantizeRefs) -> None:
     """In a GEMM, make its one row. Each CTA writes the same bytes, and so waits for no other."""
-    _quantize(refs, 0, _TEAM_IN_GEMM)
+    _quantize(refs, 0, _TEAM_IN_GEMM, SMALLEST_AMAX)
     ptx.sync_cta()
 
 
-def _quantize(refs: QuantizeRefs, first_row: Scalar | int, team: int) -> None:
+def _quantize(refs: QuantizeRefs, first_row: Scalar | int, team: int, floor: float) -> None:
     """Each `team` of the CTA's threads takes a row."""
     (rows, width), thread = refs.values_gmem.shape, ptx.thread_index()
     row, rank = first_row + div(thread, team), rem(thread, team)
@@ -90,7 +104,7 @@ def _quantize(refs: QuantizeRefs, first_row: Scalar | int, team: int) -> None:
         amax = _largest_in_team(refs, functools.reduce(jnp.maximum, maxima), team)
         span, maxima = width, [amax] * len(maxima)
     for vector, amax in zip(pieces, maxima, strict=True):
-        store = functools.partial(_store, refs, row, vector, amax, span)
+        store = functools.partial(_store, refs, row, vector, amax, span, floor)
         ptx.when((row < rows) & (vector.column < width))(store)
 
 
@@ -125,10 +139,12 @@ def _largest_in_team(refs: QuantizeRefs, amax: Scalar, team: int) -> Scalar:
     return _largest_among(refs.partial_amax_smem[teammate], warps)
 
 
-def _store(refs: QuantizeRefs, row: Scalar, vector: _Vector, amax: Scalar, span: int) -> None:
+def _store(
+    refs: QuantizeRefs, row: Scalar, vector: _Vector, amax: Scalar, span: int, floor: float
+) -> None:
     source_dtype = refs.source_gmem.dtype
     largest = lax.bitcast_convert_type(amax.astype(jnp.int16), source_dtype).astype(jnp.float32)
-    scale = scale_for(largest, refs.values_gmem.dtype)
+    scale = scale_for(largest, refs.values_gmem.dtype, floor)
 
     @ptx.when(rem(vector.column, span) == 0)
     def _store_scale() -> None:

@@ -135,3 +135,23 @@ def test_lora_and_its_gradients(scheme, adapters, tolerance):
         got = jax.device_get(with_lora_gradients(fused_moe, layer, lora, ids, backend="mosaic"))
     wide = layer._replace(x=in_float32(layer.x)), in_float32(lora), ids
     assert_close(got, with_lora_gradients(fused_moe, *wide, backend="reference"), tolerance)
+
+
+@pytest.mark.parametrize(
+    ("scheme", "sizes", "options", "tolerance"),
+    [
+        ("fp8_block", (9, 136, 200, 2, 1), {}, 5e-2),
+        ("fp8_channel", (70, 72, 40, 1, 1), {"weight_on_input": True}, 5e-2),
+        ("int4_w4a16", (9, 72, 40, 2, 1), {}, 1e-2),
+    ],
+    ids=["fp8_block", "fp8_channel", "int4_w4a16"],
+)
+def test_training_through_the_rounding(scheme, sizes, options, tolerance):
+    layer = random_layer(*sizes, dtype="bfloat16", bias=True)
+    layer = layer._replace(experts=in_float32(layer.experts))
+    layer.routing.ids[0] = -1
+    options, dy = options | {"scheme": scheme}, normal(7, layer.x.shape, "bfloat16", 2.0**-70)
+    with interpreted():
+        got = jax.device_get(with_gradients(layer, dy, **options, backend="mosaic"))
+    expected = with_gradients(in_float32(layer), dy, **options, backend="reference")
+    assert_close(got, expected, tolerance)

@@ -44,6 +44,7 @@ from moe_jax.backends.mosaic.sm90.mainloop import (
 from moe_jax.backends.mosaic.sm90.pipeline import PerStage, Work
 from moe_jax.backends.mosaic.sm90.primitives.fragments import ROUNDER, reciprocal, store_warp_sums
 from moe_jax.compat import allow_autodiff_in_kernels
+from moe_jax.quant.array import QuantizedArray
 from moe_jax.quant.codes import limit_of
 
 TALLEST = 128  # The epilogue spills beside taller accumulators.
@@ -79,7 +80,7 @@ def dgrad_act(
             for slab, da in enumerate(acc_of(chunk)):
                 h = [_read(chunks, work, ours, slab * per_slab + part) for part in range(parts)]
                 as_read = functools.partial(_as_read, mainloop, refs.epilogue, work, slab, chunk)
-                dh, dw, scaled = _differentiate(options, h, slot_weights, da, as_read)
+                dh, dw, scaled = differentiate(options, h, slot_weights, da, as_read)
                 yield from [*dh, scaled][:per_slab]
                 if inner % mainloop.width:  # A slab past the last feature holds anything.
                     dw = jnp.where(mainloop.feature(work, slab) < inner, dw, 0)
@@ -127,7 +128,7 @@ def dgrad_act(
     return HiddenGradient(out.dh_gmem.reshape(rows, -1), dweight, out.scaled_gmem)
 
 
-def _differentiate(
+def differentiate(
     options: Options,
     h: list[Array],
     slot_weights: Array,
@@ -160,7 +161,13 @@ def _as_read(
     """The activations as the second GEMM read them."""
     if refs.scales_gmem is None:
         return a
-    matrices, scales = mainloop.weights.quantized, read_by_row(refs.scales_smem[slab], work, chunk)
+    return as_rounded(
+        a, read_by_row(refs.scales_smem[slab], work, chunk), mainloop.weights.quantized
+    )
+
+
+def as_rounded(a: Array, scales: Array, matrices: QuantizedArray) -> Array:
+    """a after its rounding to the matrices' 8 bits, with a scale for each value."""
     codes, dtype = a * reciprocal(scales), matrices.data.dtype
     if matrices.input_scale is not None:  # Other scales leave nothing out of range.
         codes = jnp.clip(codes, -limit_of(dtype), limit_of(dtype))

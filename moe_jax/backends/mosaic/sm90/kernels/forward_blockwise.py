@@ -74,10 +74,10 @@ def gemm_act(
             if kept:
                 floats = hidden[index::outs] * keep_hidden + slabs[-1:] * keep_unrounded
                 with store_stage(work, stage, first + index) as ours:
-                    pieces.write(_for_kept(work), ours, floats, transpose=False)
+                    pieces.write(for_kept(work), ours, floats, transpose=False)
         for index in range(per_part):
             block = jnp.concatenate(slabs[2 * index : 2 * index + 2], axis=1)
-            values, scales = _quantize(block, mainloop.row_dtype)
+            values, scales = quantize_block(block, mainloop.row_dtype)
             with store_stage(work, stage, first + kept_stages + index) as ours:
                 store_despite_conflicts(pieces.window(work, ours, 0), values)
                 refs.epilogue.out_scales_smem[ours, work.consumer] = scales
@@ -100,7 +100,7 @@ def gemm_act(
         outs_gmem += [refs.unrounded_gmem] * keep_unrounded
         features = pl.ds((work.tile.column * outs + index) * SLAB, SLAB)
         targets = [columns_of(out_gmem, features) for out_gmem in outs_gmem]
-        pieces.store_rows(_for_kept(work), stage, targets, *mainloop.span(work))
+        pieces.store_rows(for_kept(work), stage, targets, *mainloop.span(work))
 
     def store(refs: GemmRefs[Any, _Refs], work: Work, index: Scalar, stage: Scalar) -> None:
         def quantized() -> None:
@@ -162,11 +162,13 @@ def _multiply_and_add_bias(
     return add_biases(mainloop, slabs, mainloop.load_by_feature(work, refs.epilogue.bias_gmem))
 
 
-def _for_kept(work: Work) -> Work:
+def for_kept(work: Work) -> Work:
     return work._replace(pipe=work.pipe._replace(lines=work.pipe.lines.for_kept()))
 
 
-def _quantize(block: Float[Array, "64 128"], dtype: jnp.dtype) -> tuple[Array, Float[Array, " 64"]]:
+def quantize_block(
+    block: Float[Array, "64 128"], dtype: jnp.dtype
+) -> tuple[Array, Float[Array, " 64"]]:
     scales = scale_for(jnp.abs(block).max(axis=1), dtype)
     values = block * broadcast(1 / scales, block.shape, 0)
     if dtype == jnp.int8:
