@@ -50,6 +50,9 @@ _VARIANTS: tuple[tuple[str, str, dict[str, Any]], ...] = (
     (", groups of 32", "int4_w4a16", {"group_size": 32}),
     (", groups of 32, zero points", "int4_w4a16", {"group_size": 32, "zero_points": True}),
     ("", "mxfp4", {}),
+    ("", "nvfp4", {}),
+    ("", "int4_w4a8", {}),
+    ("", "mxfp4_w4a8", {}),
 )
 
 

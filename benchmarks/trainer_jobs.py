@@ -26,6 +26,7 @@ class Job(NamedTuple):
         step(shape, backend, weights, batch): the timed work.
         calls: how many passes through a layer that is.
         xla_flags: what its user would add to XLA_FLAGS.
+        tolerance: its relative distance from itself on `xla`. Both sides are in bf16.
     """
 
     over: str | None
@@ -34,6 +35,7 @@ class Job(NamedTuple):
     backward: bool = True
     calls: int = 1
     xla_flags: str = ""
+    tolerance: float = 3e-2
 
 
 def random_experts(shape: Shape, seed: int = 0, dtype: str = "bf16") -> Experts:
@@ -91,9 +93,9 @@ def _deep(_: Shape, backend: str, layers: Experts | list[Experts], batch: Batch)
     return with_gradients(model, layers, batch)
 
 
-def _layer(shape: Shape, backend: str, params: dict[str, Array]) -> MoE:
+def _layer(shape: Shape, backend: str, params: dict[str, Array], scheme: str | None = None) -> MoE:
     settings = {"dtype": jnp.bfloat16, "param_dtype": params["w2"].dtype, "backend": backend}
-    layer = nnx.eval_shape(lambda: MoE(*shape[1:], **settings, rngs=nnx.Rngs(0)))
+    layer = nnx.eval_shape(lambda: MoE(*shape[1:], **settings, scheme=scheme, rngs=nnx.Rngs(0)))
     nnx.update(layer, params)
     return layer
 
@@ -120,8 +122,10 @@ def _flax(shape: Shape, backend: str, params: dict[str, Array], batch: Batch) ->
     return outputs, pull_back((batch.dy, jnp.float32(1)))
 
 
-def _accumulated(shape: Shape, backend: str, params: dict[str, Array], batch: Batch) -> PyTree:
-    layer = _layer(shape, backend, params).prepared()
+def _accumulated(
+    shape: Shape, backend: str, params: dict[str, Array], batch: Batch, scheme: str | None = None
+) -> PyTree:
+    layer = _layer(shape, backend, params, scheme).prepared()
     cotangents = batch.dy, jnp.float32(1)
     (y, _), pull_back = _train(layer, batch.x)
     gradients, dx = pull_back(cotangents)
@@ -140,6 +144,7 @@ def _accumulated(shape: Shape, backend: str, params: dict[str, Array], batch: Ba
 _PAIR, _JOINED = (functools.partial(_in_out, pair=pair) for pair in (True, False))
 _BF16, _FLOAT32 = (functools.partial(_params, dtype=dtype) for dtype in ("bf16", "fp32"))
 _MISH = functools.partial(bare, activation=jax.nn.mish)
+_SUMS = "Flax, float32 sums of micro-batches"
 
 # By name and tokens.
 JOBS = {
@@ -148,9 +153,7 @@ JOBS = {
     ("bare, forward", 16): Job(None, random_experts, bare, backward=False),
     ("Flax, bf16 parameters", 8192): Job("bare, training", _BF16, _flax),
     ("Flax, float32 parameters", 8192): Job("bare, training", _FLOAT32, _flax),
-    ("Flax, float32 sums of micro-batches", 8192): Job(
-        "bare, training", _FLOAT32, _accumulated, calls=MICRO_BATCHES
-    ),
+    (_SUMS, 8192): Job("bare, training", _FLOAT32, _accumulated, calls=MICRO_BATCHES),
     ("in_out pair, training", 8192): Job("bare, training", _PAIR, bare),
     ("in_out joined, training", 8192): Job("bare, training", _JOINED, bare),
     ("in_out pair, forward", 16): Job("bare, forward", _PAIR, bare, backward=False),
@@ -163,4 +166,16 @@ JOBS = {
         "unrolled, training", _stack, _deep, calls=LAYERS, xla_flags=NO_ZERO_FILL
     ),
     ("unrolled, training", 8192): Job(None, _layers, _deep, calls=LAYERS),
+}
+
+# The same micro-batches, through weights that are rounded once for all of them.
+SCHEME_JOBS = {(_SUMS, 8192): JOBS[_SUMS, 8192]} | {
+    (f"micro-batches in {scheme}", 8192): Job(
+        _SUMS,
+        _FLOAT32,
+        functools.partial(_accumulated, scheme=scheme),
+        calls=MICRO_BATCHES,
+        tolerance=tolerance,
+    )
+    for scheme, tolerance in {"fp8_block": 5e-2, "fp8_channel": 5e-2, "int4_w4a16": 3e-2}.items()
 }

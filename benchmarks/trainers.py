@@ -25,9 +25,12 @@ from moe_jax.bench.output import end_on_ctrl_c, has_keys, output_argument
 from moe_jax.bench.trial import Work
 
 SHAPES = ("qwen3-30b", "olmoe", "deepseek-v3-ep8")
-SETS = {"training": trainer_jobs.JOBS, "fine-tuning": fine_tuning_jobs.JOBS}
-JOBS = trainer_jobs.JOBS | fine_tuning_jobs.JOBS
-_TOLERANCE = 3e-2  # Both sides are in bf16.
+SETS = {
+    "training": trainer_jobs.JOBS,
+    "schemes": trainer_jobs.SCHEME_JOBS,
+    "fine-tuning": fine_tuning_jobs.JOBS,
+}
+JOBS = {key: job for jobs in SETS.values() for key, job in jobs.items()}
 
 Key = tuple[str, int]
 
@@ -45,7 +48,7 @@ def work_of(key: Key, case: Case) -> Work:
         return jax.tree.map(lambda array: array.astype("float32"), outputs)
 
     step = functools.partial(job.step, case.shape, "auto")
-    return Work(weights, batches, step, reference, _TOLERANCE, bare.config, bare.seconds)
+    return Work(weights, batches, step, reference, job.tolerance, bare.config, bare.seconds)
 
 
 def contender(key: Key) -> JaxContender:

@@ -4,16 +4,17 @@ import jax
 import jax.numpy as jnp
 
 from benchmarks import trainers
-from benchmarks.trainer_jobs import JOBS, MICRO_BATCHES
+from benchmarks.trainer_jobs import MICRO_BATCHES
 from moe_jax import LoRA
 from moe_jax.bench.cases import Case, parse_shape
+from moe_jax.bench.trial import relative_error
 from tests.layers import assert_close
 
 SHAPE = parse_shape("16x8x4x2")
 
 
 def outputs_of(name):
-    work = trainers.work_of((name, 8192), Case(SHAPE, 6, backward=JOBS[name, 8192].backward))
+    work = trainers.work_of((name, 8192), Case(SHAPE, 6, backward=True))
     return jax.jit(lambda: work.step(work.weights(), work.batches()[0]))()
 
 
@@ -34,6 +35,14 @@ def test_the_sums_are_those_of_the_micro_batches():
 
     batch = trainers.work_of(("bare, training", 8192), Case(SHAPE, 6, backward=True)).batches()[0]
     assert_close(outputs_of("Flax, float32 sums of micro-batches")[1], jax.jit(each)(batch), 1e-2)
+
+
+def test_micro_batches_in_fp8_differ_by_its_rounding():
+    plain, rounded = (
+        outputs_of(name)[1]["w2"]
+        for name in ("Flax, float32 sums of micro-batches", "micro-batches in fp8_block")
+    )
+    assert 0.01 < relative_error(rounded, plain) < 0.1
 
 
 def test_only_the_factors_are_trained_and_every_token_takes_an_adapter():
