@@ -17,7 +17,12 @@ IN_FP8 = {"dgrad_act_blockwise", "gemm_blockwise"}
     ("scheme", "tokens", "settings", "options"),
     [
         ("fp8_block", 8192, {"masters": True}, {}),
-        ("fp8_block", 1, {"parts": 1}, {"activation": ACTIVATIONS["plain_relu2"], "combine": False}),
+        (
+            "fp8_block",
+            1,
+            {"parts": 1},
+            {"activation": ACTIVATIONS["plain_relu2"], "combine": False},
+        ),
         ("fp8_channel", 300, {"form": "in_out pair", "bias": True}, {"weight_on_input": True}),
         ("mxfp4", 40, {"masters": True}, {}),
     ],
