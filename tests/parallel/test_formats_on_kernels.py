@@ -7,11 +7,12 @@ import pytest
 
 from moe_jax import expert_parallel, quantize
 from moe_jax.compat import HAS_MOSAIC
-from tests.layers import random_layer
+from tests.layers import in_float32, random_layer
 from tests.parallel.meshes import make_mesh
 
+pytestmark = pytest.mark.skipif(not HAS_MOSAIC, reason="the Mosaic kernels need jax 0.11.2")
 
-@pytest.mark.skipif(not HAS_MOSAIC, reason="the Mosaic kernels need jax 0.11.2")
+
 @pytest.mark.parametrize(
     ("dispatch", "scheme", "kernel"),
     [
@@ -29,3 +30,20 @@ def test_quantised_kernels_lower_between_dispatch_and_combine(dispatch, scheme, 
     )
     lowered = jax.jit(run).trace(x, routing, experts).lower(lowering_platforms=("cuda",))
     assert f"{kernel}_mosaic_gpu" in lowered.as_text()
+
+
+@pytest.mark.parametrize(
+    ("dispatch", "options"),
+    [("standard", {"fsdp_axis": "data"}), ("normal", {}), ("prefill", {}), ("low_latency", {})],
+)
+def test_fp8_training_lowers_between_dispatch_and_combine(dispatch, options):
+    x, routing, experts = random_layer(8, 256, 256, 8, 2, dtype="bfloat16")
+    mesh = make_mesh(expert=2, data=2)
+
+    def loss(x, experts):
+        settings = {"dispatch": dispatch, "backend": "mosaic", "scheme": "fp8_block"} | options
+        return expert_parallel(x, routing, experts, mesh=mesh, **settings).astype("float32").sum()
+
+    step = jax.jit(jax.grad(loss, (0, 1))).trace(x, in_float32(experts))
+    program = step.lower(lowering_platforms=("cuda",)).as_text()
+    assert "moe_dgrad_act_blockwise_mosaic_gpu" in program
