@@ -41,7 +41,7 @@ def measure(backend: str, schemes: Sequence[str], steps: int, batch: int) -> tup
     for name, train, serve in zip(("bf16", *schemes), trainers, servers, strict=True):
         runs = [train(lm.initial_state(seed), seen) for seed in _SEEDS]
         states[name], curves[name] = [it[0] for it in runs], np.stack([it[1] for it in runs])
-        for trained in ("bf16", name):
+        for trained in dict.fromkeys(("bf16", name)):
             served[trained, name] = np.array([serve(state, unseen) for state in states[trained]])
     return curves, served
 

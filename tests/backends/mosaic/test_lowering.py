@@ -21,6 +21,10 @@ def kernels_of(function, *arguments):
     return sorted(re.findall(r"moe_([a-z_]+)_mosaic_gpu", program_of(function, *arguments)))
 
 
+def size(tree):
+    return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
+
+
 def forward(layer, **options):
     return fused_moe(*layer, backend="mosaic", **options)
 
@@ -166,9 +170,6 @@ def test_small_quantised_batches_with_experts_of_their_own(tokens):
 def test_the_backward_pass_keeps_little_more_than_x_and_h(shape):
     tokens, (hidden, inner, _, k) = 8192, shape
     layer = abstract_layer(tokens, *shape)
-
-    def size(tree):
-        return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
 
     saved = jax.eval_shape(lambda layer: jax.vjp(forward, layer)[1], layer)
 

@@ -1,12 +1,11 @@
 """What training through the rounding lowers to for sm_90, and what it saves."""
 
 import functools
-import math
 
 import jax
 import pytest
 
-from tests.backends.mosaic.test_lowering import forward, kernels_of, training
+from tests.backends.mosaic.test_lowering import forward, kernels_of, size, training
 from tests.big_layers import QWEN, abstract_layer
 from tests.layers import ACTIVATIONS
 
@@ -47,14 +46,10 @@ def test_fp8_saves_hardly_more_rows_than_bf16_and_half_the_weights():
     def saved_bytes(**options):
         run = functools.partial(forward, **options)
         leaves = jax.tree.leaves(jax.eval_shape(lambda it: jax.vjp(run, it)[1], layer))
-        sizes = [
-            (it.shape[:1] == (QWEN[2],), math.prod(it.shape) * it.dtype.itemsize) for it in leaves
-        ]
-        return [sum(size for kind, size in sizes if kind == wanted) for wanted in (False, True)]
+        of_experts = size([leaf for leaf in leaves if leaf.shape[:1] == (QWEN[2],)])
+        return size(leaves) - of_experts, of_experts
 
-    (rows, weights), (rows_in_bf16, weights_in_bf16) = (
-        saved_bytes(scheme="fp8_block"),
-        saved_bytes(),
-    )
+    rows, weights = saved_bytes(scheme="fp8_block")
+    rows_in_bf16, weights_in_bf16 = saved_bytes()
 
     assert rows < 1.01 * rows_in_bf16 and weights < 0.51 * weights_in_bf16

@@ -161,6 +161,11 @@ def columns_of(out_gmem: Ref, *index: Any) -> Target:
     return out_gmem, index
 
 
+def for_kept(work: Work) -> Work:
+    """For pieces in the epilogue's `kept` dtype."""
+    return work._replace(pipe=work.pipe._replace(lines=work.pipe.lines.for_kept()))
+
+
 @contextlib.contextmanager
 def store_stage(work: Work, stage: Scalar, distance: Scalar | int) -> Iterator[Scalar]:
     """Wait for the stage so far after `stage`, let a consumer write there, and hand it over."""

@@ -14,7 +14,7 @@ afterwards, so that no atomics are needed. If the forward pass rounded a to 8 bi
 import functools
 import itertools
 import operator
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -121,7 +121,7 @@ def dgrad_act(
         store,
         preload,
         arrivals,
-        annotate=functools.partial(_post_scales, mainloop),
+        annotate=_annotate,
     )
     out = run_gemm("dgrad_act", mainloop, epilogue)
     dweight = out.partial_dw_gmem.sum(0)
@@ -147,12 +147,16 @@ def differentiate(
     return [slot_weights * slope for slope in slopes], dw, a
 
 
-def _post_scales(mainloop: Mainloop, refs: GemmRefs[Any, _Refs], work: Work) -> None:
-    """The two consumers' slabs of one number make up a block of 128 features."""
-    scales_gmem, scales_smem = refs.epilogue.scales_gmem, refs.epilogue.scales_smem
-    for slab, values_smem in enumerate(scales_smem):
-        group = jnp.minimum(work.tile.column * mainloop.slabs + slab, scales_gmem.shape[0] - 1)
+def post_scales(scales_gmem: Ref, scales_smem: Sequence[Ref], work: Work) -> None:
+    """The scales [G, n] with which a was rounded, for each of the tile's blocks of 128 features."""
+    for block, values_smem in enumerate(scales_smem):
+        group = jnp.minimum(work.tile.column * len(scales_smem) + block, scales_gmem.shape[0] - 1)
         post_by_row(values_smem, work, lambda row, group=group: scales_gmem[group, row])  # type: ignore[misc]
+
+
+def _annotate(refs: GemmRefs[Any, _Refs], work: Work) -> None:
+    """The two consumers' slabs of one number make up a block."""
+    post_scales(refs.epilogue.scales_gmem, refs.epilogue.scales_smem, work)
 
 
 def _as_read(

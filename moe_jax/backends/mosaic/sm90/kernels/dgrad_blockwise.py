@@ -24,10 +24,10 @@ from moe_jax.backends.mosaic.primitives import ptx, tma
 from moe_jax.backends.mosaic.primitives.launch import Buffer
 from moe_jax.backends.mosaic.primitives.ptx import Ref, Scalar, div, rem
 from moe_jax.backends.mosaic.primitives.smem import SLAB
-from moe_jax.backends.mosaic.sm90.epilogue import Pieces, columns_of, store_stage
+from moe_jax.backends.mosaic.sm90.epilogue import Pieces, columns_of, for_kept, store_stage
 from moe_jax.backends.mosaic.sm90.gemm import Epilogue, run_gemm
-from moe_jax.backends.mosaic.sm90.kernels.dgrad import as_rounded, differentiate
-from moe_jax.backends.mosaic.sm90.kernels.forward_blockwise import for_kept, quantize_block
+from moe_jax.backends.mosaic.sm90.kernels.dgrad import as_rounded, differentiate, post_scales
+from moe_jax.backends.mosaic.sm90.kernels.forward_blockwise import quantize_block
 from moe_jax.backends.mosaic.sm90.mainloop import GemmRefs, by_row_buffer, post_by_row
 from moe_jax.backends.mosaic.sm90.mainloops.blockwise import CONSUMER_ROWS, BlockwiseMainloop
 from moe_jax.backends.mosaic.sm90.pipeline import PerStage, Work
@@ -115,9 +115,7 @@ class _Steps:
     def annotate(self, refs: GemmRefs[Any, _Refs], work: Work) -> None:
         own = refs.epilogue
         post_by_row(own.sizes_smem, work, lambda row: own.sizes_gmem[row])
-        for block, values_smem in enumerate(own.a_scales_smem):
-            group = jnp.minimum(self._among_all(work, block), own.a_scales_gmem.shape[0] - 1)
-            post_by_row(values_smem, work, lambda row, group=group: own.a_scales_gmem[group, row])  # type: ignore[misc]
+        post_scales(own.a_scales_gmem, own.a_scales_smem, work)
 
     def preload(self, refs: GemmRefs[Any, _Refs], work: Work, index: Scalar, stage: Scalar) -> None:
         ring, consumers = work.pipe.ring, self.mainloop.config.consumers

@@ -19,7 +19,7 @@ from moe_jax.backends.mosaic.primitives import ptx
 from moe_jax.backends.mosaic.primitives.launch import Buffer
 from moe_jax.backends.mosaic.primitives.ptx import Ref, Scalar, div, rem
 from moe_jax.backends.mosaic.primitives.smem import SLAB
-from moe_jax.backends.mosaic.sm90.epilogue import Pieces, columns_of, store_stage
+from moe_jax.backends.mosaic.sm90.epilogue import Pieces, columns_of, for_kept, store_stage
 from moe_jax.backends.mosaic.sm90.gemm import Epilogue, run_gemm
 from moe_jax.backends.mosaic.sm90.kernels.forward import (
     Bias,
@@ -160,10 +160,6 @@ def _multiply_and_add_bias(
         return slabs
     # Only now are there registers for the biases.
     return add_biases(mainloop, slabs, mainloop.load_by_feature(work, refs.epilogue.bias_gmem))
-
-
-def for_kept(work: Work) -> Work:
-    return work._replace(pipe=work.pipe._replace(lines=work.pipe.lines.for_kept()))
 
 
 def quantize_block(
