@@ -61,7 +61,7 @@ def quantize(
     check_experts(experts)
     if experts.scheme is not None:
         raise TypeError("The experts are quantised already. To change scheme, `dequantize` first.")
-    experts = _in_stored_form(experts)
+    experts = in_stored_form(experts)
 
     def rounded(matrices: Matrices) -> QuantizedArray:
         rows, columns = matrices.shape[-2:]
@@ -87,7 +87,7 @@ def rounded_for_training(experts: Experts, scheme: str | None) -> Experts:
             f"scheme={scheme!r} rounds float experts as they are trained, but these are "
             f"{experts.scheme} already. Leave it out to keep them frozen, or dequantise them first."
         )
-    floats = _in_stored_form(experts)
+    floats = in_stored_form(experts)
     codes = quantize(jax.lax.stop_gradient(floats), scheme)
     w13, w2 = with_master(codes.w13, floats.w13), with_master(codes.w2, floats.w2)
     return dataclasses.replace(floats, w13=w13, w2=w2)
@@ -102,7 +102,7 @@ def dequantize(experts: Experts, dtype: DTypeLike = jnp.float32) -> Experts:
         raise TypeError(f"dtype is {jnp.dtype(dtype)}; it must be a float of 16 bits or more.")
     check_experts(experts)
     to_dense = functools.partial(_to_dense, dtype=jnp.dtype(dtype))
-    return _in_stored_form(map_matrices(to_dense, masters_of(experts)))
+    return in_stored_form(map_matrices(to_dense, masters_of(experts)))
 
 
 def _to_dense(matrices: Matrices, dtype: jnp.dtype) -> Array:
@@ -117,7 +117,7 @@ def _expanded(matrices: QuantizedArray, dtype: jnp.dtype) -> Array:
     return keeping_splits(every, matrices, splits_of_codes(matrices))
 
 
-def _in_stored_form(experts: Experts) -> Experts:
+def in_stored_form(experts: Experts) -> Experts:
     """Checked float experts, with w13 as [E, 2, I, H] if its size says gated, or else [E, I, H]."""
     gated = is_pair(experts.w13) or math.prod(experts.w13.shape) != math.prod(experts.w2.shape)
     width = experts.w2.shape[1:2] if experts.layout == "out_in" else experts.w2.shape[-1:]

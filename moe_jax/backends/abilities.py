@@ -9,6 +9,7 @@ from jaxtyping import Array, Float, Int
 from moe_jax.backends.base import HiddenGradient, Load, Options, Order, Steps
 from moe_jax.experts import Matrices
 from moe_jax.quant.array import QuantizedArray
+from moe_jax.quant.trained import TwoWayArray
 
 
 @runtime_checkable
@@ -124,6 +125,22 @@ class Fp8Steps(InPlaceSteps, Protocol):
         keep_scaled: bool,
     ) -> tuple[HiddenGradient, Fp8Gradient]:
         """`hidden_gradient` of the source in fp8, through w2 as `transposed` gives it."""
+
+    def fp8_wgrad(
+        self,
+        rows: Float[Array, "n N"],
+        source: Float[Array, "_ H"],
+        order: Order,
+        transpose: bool,
+        outs: Sequence[Array | jax.ShapeDtypeStruct],
+    ) -> Sequence[Array]:
+        """`wgrad`, which rounds both operands to fp8 where that is faster."""
+
+    def can_round(self, matrices: Float[Array, "E *parts N K"]) -> bool:
+        """Whether `two_way` takes them."""
+
+    def two_way(self, matrices: Float[Array, "E *parts N K"], scheme: str) -> TwoWayArray:
+        """What `quantize` and `with_transposed` give, bit for bit."""
 
 
 @runtime_checkable

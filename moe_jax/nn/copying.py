@@ -12,8 +12,10 @@ from moe_jax.nn.routed import PLACEMENT, RoutedExperts, shardings_by_name
 from moe_jax.nn.shared import SharedExpert
 from moe_jax.nn.state import part_of
 from moe_jax.nn.variables import PreparedWeights, RouterState, make_variable
-from moe_jax.quant.array import QuantizedArray, splits_of_codes
-from moe_jax.quant.trained import FP8_BACKWARD, with_transposed
+from moe_jax.quant.trained import FP8_BACKWARD
+from moe_jax.quantization import in_stored_form
+from moe_jax.routing.sharding import splits_of
+from moe_jax.runner.two_way import two_way
 
 Layer = TypeVar("Layer", bound=nnx.Module)
 
@@ -59,9 +61,7 @@ def quantized_entries(layer: Any, scheme: str, shared: bool, **options: Any) -> 
 def casts_of(layer: Any) -> dict[str, Any]:
     """The experts' matrices in the layer's scheme, or their float32 ones in its 16-bit dtype."""
     if layer.scheme is not None:
-        codes = quantized_entries(jax.lax.stop_gradient(layer), layer.scheme, shared=True)
-        if layer.scheme in FP8_BACKWARD and layer.parallelism is None:
-            codes |= {name: _two_way(codes[name]) for name in ("w13", "w2")}
+        codes = _codes_of(jax.lax.stop_gradient(layer))
         return {f"{name}_cast": matrices for name, matrices in codes.items()}
     variables = {name: getattr(layer, parameter) for name, parameter in CASTS.items()}
     values = {name: it.get_value() for name, it in variables.items() if it is not None}
@@ -78,7 +78,13 @@ def casts_of(layer: Any) -> dict[str, Any]:
     return {name: jax.lax.stop_gradient(it).astype(layer.dtype) for name, it in wide.items()}
 
 
-def _two_way(codes: QuantizedArray) -> QuantizedArray:
-    """Codes that a mesh splits are transposed in each call, by the device that multiplies them."""
-    splits = splits_of_codes(codes)
-    return codes if any(splits.stack + splits.sides) else with_transposed(codes)
+def _codes_of(layer: Any) -> dict[str, Any]:
+    """In fp8, with their transposes; but those of split codes are made by the device, in a call."""
+    experts, scheme = layer.experts, layer.scheme
+    has_transposes = scheme in FP8_BACKWARD and layer.parallelism is None and not experts.scheme
+    if not has_transposes or any(map(any, map(splits_of, (experts.w13, experts.w2)))):
+        return quantized_entries(layer, scheme, shared=True)
+    floats = vars(in_stored_form(experts))
+    codes = {name: two_way(floats[name], scheme, layer.backend) for name in ("w13", "w2")}
+    shared = {} if layer.shared_w13 is None else part_of(layer, SharedExpert).quantized(scheme)
+    return codes | shared

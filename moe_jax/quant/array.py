@@ -19,7 +19,7 @@ from moe_jax.quant.plain import plain_arguments
 from moe_jax.quant.schemes import SCHEMES, is_per_tensor
 from moe_jax.quant.sharding import Sides, Splits, keeping_splits, splits_of
 
-_ROW_ALIGNMENT = 16  # The GPU's copy engine needs each row to start on a multiple of 16 bytes.
+ROW_ALIGNMENT = 16  # The GPU's copy engine needs each row to start on a multiple of 16 bytes.
 
 
 def _static() -> Any:
@@ -270,4 +270,4 @@ def with_input_scale(array: QuantizedArray, scales: jax.typing.ArrayLike) -> Qua
 
 def _lay_out(codes: Shaped[Array, "... N K"], scheme: str) -> Array:
     rule = SCHEMES[scheme]
-    return pack(codes, rule.bits) if rule.is_packed else pad_to_blocks(codes, (1, _ROW_ALIGNMENT))
+    return pack(codes, rule.bits) if rule.is_packed else pad_to_blocks(codes, (1, ROW_ALIGNMENT))

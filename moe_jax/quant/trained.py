@@ -71,8 +71,8 @@ def with_frozen_codes(array: QuantizedArray) -> QuantizedArray:
     return with_master(codes, array.master) if isinstance(array, TrainedArray) else codes
 
 
-def with_transposed(codes: QuantizedArray) -> TwoWayArray:
-    return TwoWayArray(**_fields(codes), transposed=transposed(codes))
+def with_transposed(codes: QuantizedArray, made: QuantizedArray | None = None) -> TwoWayArray:
+    return TwoWayArray(**_fields(codes), transposed=transposed(codes) if made is None else made)
 
 
 def transposed(array: QuantizedArray) -> QuantizedArray:

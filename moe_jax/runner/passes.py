@@ -94,7 +94,7 @@ def backward(
 ) -> dict[str, Any]:
     """The `wanted` gradients, out of x, weights, w13, w2, b13, b2 and lora. Others cost nothing.
 
-    `sums` has a `Sum` for "w2", and one or a pair for "w13". With `transposes`, dgrad is in fp8.
+    `sums` has a `Sum` for "w2", and one or a pair for "w13". `transposes` ask for fp8.
     """
     (x, routing, experts, *_), (order, hidden, shrunk) = inputs, saved
     source, is_in_out = dy.reshape(-1, x.shape[1]), experts.layout == "in_out"
@@ -127,10 +127,11 @@ def backward(
         grads["weights"] = take_rows(dweight, order.slot_rows)
         if experts.b2 is not None and not options.weight_on_input:
             grads["weights"] += _bias_term(dy, routing, experts.b2)
+    wgrad = functools.partial(_wgrad, steps, order, transposes is not None)
     if "w13" in wanted:
-        grads["w13"] = _wgrad(steps, dh, x, order, is_in_out, sums["w13"])
+        grads["w13"] = wgrad(dh, x, is_in_out, sums["w13"])
     if "w2" in wanted and scaled is not None:
-        grads["w2"] = _wgrad(steps, scaled, source, order, not is_in_out, sums["w2"])
+        grads["w2"] = wgrad(scaled, source, not is_in_out, sums["w2"])
     # A bias is the weight of an input that is always one, or w for a weighted b2.
     if "b13" in wanted and experts.b13 is not None:
         totals = steps.outer(
@@ -164,7 +165,7 @@ def _weighted(rows: Float[Array, "n ..."], order: Order, weights: Array | None) 
 
 
 def _wgrad(
-    steps: Steps, rows: Array, source: Array, order: Order, transpose: bool, sums: Any
+    steps: Steps, order: Order, in_fp8: bool, rows: Array, source: Array, transpose: bool, sums: Any
 ) -> Any:
     """`outer`, in the form of a `Sum` or of a pair of them."""
     if not isinstance(steps, InPlaceSteps):
@@ -177,7 +178,8 @@ def _wgrad(
         part.so_far.reshape(shape) if in_epilogue else jax.ShapeDtypeStruct(shape, part.dtype)
         for part in parts
     ]
-    pairs = zip(parts, steps.wgrad(rows, source, order, transpose, outs), strict=True)
+    wgrad = cast(Fp8Steps, steps).fp8_wgrad if in_fp8 else steps.wgrad
+    pairs = zip(parts, wgrad(rows, source, order, transpose, outs), strict=True)
     totals = [out.reshape(part.shape) if in_epilogue else part.plus(out) for part, out in pairs]
     return jax.tree.unflatten(structure, totals)
 

@@ -11,14 +11,17 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from moe_jax.backends.base import Load, Order
-from moe_jax.backends.mosaic.permute import combine, quantize_rows, scatter, sort
+from moe_jax.backends.mosaic.permute import combine, quantize_rows, scatter, sort, transpose_blocks
 from moe_jax.backends.mosaic.router import kernel as router
 from moe_jax.backends.mosaic.schedule.work_tiles import make_schedule
 from moe_jax.backends.operands import Rows, Weights, quantize_with_xla
 from moe_jax.compat import HAS_MOSAIC, interpreting
 from moe_jax.device import device_of
 from moe_jax.plan import collect, group_bounds, make_plan
-from moe_jax.quant.rows import QuantizedRows
+from moe_jax.quant.blocks import cut, repeat_blocks
+from moe_jax.quant.codes import finite_part, to_operand
+from moe_jax.quant.rows import QuantizedRows, scale_for
+from moe_jax.quant.schemes import BLOCK_SIDE
 from moe_jax.quant.trained import normalized
 from moe_jax.routing.selection import Selection
 
@@ -75,6 +78,20 @@ def quantize_gradient(
         rows, sizes = normalized(source)
         return quantize_with_xla(rows, weights, jnp.ones(len(rows), bool)), sizes
     return quantize_rows.quantize_gradient(source, weights)
+
+
+def transposed_blocks(
+    source: Float[Array, "M N"], places: Int[Array, "B 128"], layout: transpose_blocks.Layout
+) -> transpose_blocks.Transposed:
+    """For wgrad: each block of rows is a matrix of its own."""
+    if not interpreting():
+        return transpose_blocks.transpose_blocks(source, places, source.shape[1], layout)
+    rows = jnp.where(places[..., None] >= 0, source[places], 0).astype(jnp.float32).mT
+    amax, span = jnp.abs(finite_part(rows)).max(2), BLOCK_SIDE if layout.span == "block" else 1
+    amax = repeat_blocks(cut(amax, (1, span)).max((1, 3)), (1, span), amax.shape)
+    scales = scale_for(amax, transpose_blocks.FP8, layout.floor)
+    codes = to_operand(rows / scales[..., None], transpose_blocks.FP8)
+    return transpose_blocks.Transposed(codes, scales)
 
 
 def can_quantize_in_gemm(source: Float[Array, "M K"], weights: Weights) -> bool:

@@ -5,7 +5,8 @@ Steps.up               sm90/kernels/forward.py: gemm_act
 Steps.project          sm90/kernels/forward.py: gemm
 Steps.combine          permute/combine.py
 Steps.hidden_gradient  sm90/kernels/dgrad.py, and in fp8 dgrad_blockwise.py
-Steps.outer, wgrad     sm90/kernels/wgrad.py
+Steps.outer, wgrad     sm90/kernels/wgrad.py, and in fp8 wgrad_blockwise.py
+Steps.two_way          permute/transpose_blocks.py
 Steps.shrink           sm90/kernels/forward.py: gemm. The rest of LoRA is sm90/low_rank.py
 """
 
@@ -21,7 +22,7 @@ from jaxtyping import Array, Bool, Float, Int
 from moe_jax.activation import Activation
 from moe_jax.backends.abilities import Fp8Gradient, LowRank
 from moe_jax.backends.base import HiddenGradient, Load, Options, Order, Problem
-from moe_jax.backends.mosaic import fallbacks
+from moe_jax.backends.mosaic import fallbacks, fp8_training
 from moe_jax.backends.mosaic.permute import scatter
 from moe_jax.backends.mosaic.permute.sort import leave_unsorted
 from moe_jax.backends.mosaic.router.kernel import route
@@ -212,6 +213,15 @@ class MosaicSteps:
         if scatter.pays(order, rows.shape[1], gathers_by_tma=False):
             other = fallbacks.sorted_copy(other, order)
         return wgrad(rows, other, order.bounds, transpose, outs)
+
+    def fp8_wgrad(
+        self, rows: Array, source: Array, order: Order, transpose: bool, outs: Sequence[Any]
+    ) -> Sequence[Array]:
+        run = fp8_training.wgrad if fp8_training.wgrad_pays(order) else self.wgrad
+        return run(rows, source, order, transpose, outs)
+
+    can_round = staticmethod(fp8_training.can_round)
+    two_way = staticmethod(fp8_training.two_way)
 
     def shrink(
         self, source: Any, order: Order, factor: Array, scale: float, is_sorted: bool

@@ -1,4 +1,4 @@
-"""Quantising 16-bit rows to 8 bits, with a scale for each row or each 128 columns, in one pass.
+"""Quantising rows to 8 bits, with a scale for each row or each 128 columns, in one pass.
 
 A team of warps holds a whole row in its registers, 8 columns to a thread at a time, so the row is
 read once. XLA takes three or four launches for this, and six times as long.
@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from moe_jax.backends.mosaic.primitives import ptx, vectors
@@ -23,11 +24,11 @@ from moe_jax.quant.codes import SMALLEST_AMAX, limit_of
 from moe_jax.quant.rows import QuantizedRows, scale_for
 from moe_jax.quant.schemes import BLOCK_SIDE, SCHEMES, is_per_tensor
 
-_VECTOR = 8  # The columns of one 16-byte load.
+_VECTOR = 8  # The columns that a thread loads together.
 _LOADS = 4  # For each thread.
-_LARGEST_TEAM = 1024
+WIDEST_ROW = 1024 * _LOADS * _VECTOR  # That the largest team holds.
 _TEAM_IN_GEMM = 2 * WARPGROUP
-_GRADIENT_FLOOR = 2.0**-110  # Its scale and the reciprocal of that are still normal floats.
+GRADIENT_FLOOR = 2.0**-110  # Its scale and the reciprocal of that are still normal floats.
 
 
 class QuantizeRefs(NamedTuple):
@@ -39,47 +40,39 @@ class QuantizeRefs(NamedTuple):
 
 class _Vector(NamedTuple):
     column: Scalar
-    words: list[Scalar]  # Four pairs of 16-bit floats, or zeros past the array's edge.
+    words: list[
+        Scalar
+    ]  # Four pairs of 16-bit floats or eight float32, or zeros past the array's edge.
 
 
 def fits(weights: Weights, *, in_gemm: bool = False) -> bool:
     """A team must hold a whole row, and a scale that all rows share would take two passes."""
-    team = _TEAM_IN_GEMM if in_gemm else _LARGEST_TEAM
-    return not is_per_tensor(weights.scheme) and weights.data.shape[-1] <= team * _LOADS * _VECTOR
+    widest = _TEAM_IN_GEMM * _LOADS * _VECTOR if in_gemm else WIDEST_ROW
+    return not is_per_tensor(weights.scheme) and weights.data.shape[-1] <= widest
 
 
 def refs_for(source: Float[Array, "M K"], weights: Weights) -> QuantizeRefs:
-    rows, width = len(source), weights.data.shape[-1]
-    in_blocks = SCHEMES[weights.quantized.scheme].span == "block"
-    groups = pl.cdiv(width, BLOCK_SIDE) if in_blocks else 1
-    return QuantizeRefs(
-        source,
-        values_gmem=jax.ShapeDtypeStruct((rows, width), weights.data.dtype),
-        scales_gmem=jax.ShapeDtypeStruct((groups, rows), jnp.float32),
-        partial_amax_smem=Buffer((WARP,), jnp.int32),
-    )
+    width, in_blocks = weights.data.shape[-1], SCHEMES[weights.quantized.scheme].span == "block"
+    return _refs(source, width, weights.data.dtype, pl.cdiv(width, BLOCK_SIDE) if in_blocks else 1)
 
 
 def quantize_rows(
     source: Float[Array, "M K"], weights: Weights, floor: float = SMALLEST_AMAX
 ) -> QuantizedRows:
     """The rows as a GEMM with these weights takes them. No amax counts as less than `floor`."""
-    team = max(WARP, pl.next_power_of_2(pl.cdiv(weights.data.shape[-1], _LOADS * _VECTOR)))
-    threads = max(team, WARPGROUP)
+    return _launch(refs_for(source, weights), floor)
 
-    def kernel(refs: QuantizeRefs) -> None:
-        _quantize(refs, ptx.cta_index() * (threads // team), team, floor)
 
-    ctas, warpgroups = pl.cdiv(len(source), threads // team), threads // WARPGROUP
-    out = launch("quantize_rows", kernel, ctas, warpgroups, refs_for(source, weights))
-    return QuantizedRows(out.values_gmem, out.scales_gmem.T)
+def quantize_channels(matrix: Float[Array, "N K"], width: int, dtype: DTypeLike) -> QuantizedRows:
+    """Weights with a scale for each row, padded to `width`."""
+    return _launch(_refs(matrix, width, dtype, groups=1), SMALLEST_AMAX)
 
 
 def quantize_gradient(
     source: Float[Array, "M K"], weights: Weights
 ) -> tuple[QuantizedRows, Float[Array, " M"]]:
     """Each row over its size, and the sizes. Only the scales need dividing."""
-    (values, scales), dtype = quantize_rows(source, weights, _GRADIENT_FLOOR), weights.data.dtype
+    (values, scales), dtype = quantize_rows(source, weights, GRADIENT_FLOOR), weights.data.dtype
     largest = scales.max(1)
     rows = QuantizedRows(values, scale_for(scales / largest[:, None], dtype))
     return rows, largest * limit_of(dtype)
@@ -91,6 +84,29 @@ def quantize_token(refs: QuantizeRefs) -> None:
     ptx.sync_cta()
 
 
+def _refs(source: Float[Array, "M K"], width: int, dtype: DTypeLike, groups: int) -> QuantizeRefs:
+    return QuantizeRefs(
+        source,
+        values_gmem=jax.ShapeDtypeStruct((len(source), width), dtype),
+        scales_gmem=jax.ShapeDtypeStruct((groups, len(source)), jnp.float32),
+        partial_amax_smem=Buffer((WARP,), jnp.int32),
+    )
+
+
+def _launch(refs: QuantizeRefs, floor: float) -> QuantizedRows:
+    rows, width = refs.values_gmem.shape
+    team = max(WARP, pl.next_power_of_2(pl.cdiv(width, _LOADS * _VECTOR)))
+    threads = max(team, WARPGROUP)
+
+    def kernel(refs: QuantizeRefs) -> None:
+        _quantize(refs, ptx.cta_index() * (threads // team), team, floor)
+
+    out = launch(
+        "quantize_rows", kernel, pl.cdiv(rows, threads // team), threads // WARPGROUP, refs
+    )
+    return QuantizedRows(out.values_gmem, out.scales_gmem.T)
+
+
 def _quantize(refs: QuantizeRefs, first_row: Scalar | int, team: int, floor: float) -> None:
     """Each `team` of the CTA's threads takes a row."""
     (rows, width), thread = refs.values_gmem.shape, ptx.thread_index()
@@ -99,9 +115,9 @@ def _quantize(refs: QuantizeRefs, first_row: Scalar | int, team: int, floor: flo
     pieces = [_load(refs, row, column) for column in columns]
     maxima = [_amax(vector) for vector in pieces]
     if refs.scales_gmem.shape[0] > 1:
-        span, maxima = BLOCK_SIDE, [_largest_among(amax, BLOCK_SIDE // _VECTOR) for amax in maxima]
+        span, maxima = BLOCK_SIDE, [largest_among(amax, BLOCK_SIDE // _VECTOR) for amax in maxima]
     else:
-        amax = _largest_in_team(refs, functools.reduce(jnp.maximum, maxima), team)
+        amax = largest_in_team(refs.partial_amax_smem, functools.reduce(jnp.maximum, maxima), team)
         span, maxima = width, [amax] * len(maxima)
     for vector, amax in zip(pieces, maxima, strict=True):
         store = functools.partial(_store, refs, row, vector, amax, span, floor)
@@ -111,39 +127,42 @@ def _quantize(refs: QuantizeRefs, first_row: Scalar | int, team: int, floor: flo
 def _load(refs: QuantizeRefs, row: Scalar, column: Scalar) -> _Vector:
     rows, columns = refs.source_gmem.shape
     is_inside = (row < rows) & (column < columns)
-    return _Vector(column, vectors.load(refs.source_gmem, row, column, is_inside))
+    return _Vector(column, vectors.load_run(refs.source_gmem, row, column, is_inside, _VECTOR))
 
 
 def _amax(vector: _Vector) -> Scalar:
     """The bits of the largest magnitude. Without their signs, floats order as integers do."""
+    if len(vector.words) == _VECTOR:
+        return functools.reduce(jnp.maximum, (word & 0x7FFFFFFF for word in vector.words))
     sizes = [word & 0x7FFF7FFF for word in vector.words]
     pair = functools.reduce(functools.partial(ptx.pure_asm, "max.u16x2 $0, $1, $2;"), sizes)
     return jnp.maximum(pair & 0xFFFF, pair >> 16)
 
 
-def _largest_among(amax: Scalar, neighbours: int) -> Scalar:
+def largest_among(amax: Scalar, neighbours: int) -> Scalar:
     for bit in range(neighbours.bit_length() - 1):
         (other,) = ptx.asm(f"shfl.sync.bfly.b32 $0, $1, {2**bit}, 31, -1;", amax, results=1)
         amax = jnp.maximum(amax, other)
     return amax
 
 
-def _largest_in_team(refs: QuantizeRefs, amax: Scalar, team: int) -> Scalar:
-    amax, warps = _largest_among(amax, WARP), team // WARP
+def largest_in_team(partial_smem: Ref, amax: Scalar, team: int) -> Scalar:
+    amax, warps = largest_among(amax, WARP), team // WARP
     if warps == 1:
         return amax
     warp = div(ptx.thread_index(), WARP)
-    refs.partial_amax_smem[warp] = amax
+    partial_smem[warp] = amax
     ptx.sync_cta()
     teammate = warp - rem(warp, warps) + rem(ptx.thread_index(), warps)
-    return _largest_among(refs.partial_amax_smem[teammate], warps)
+    return largest_among(partial_smem[teammate], warps)
 
 
 def _store(
     refs: QuantizeRefs, row: Scalar, vector: _Vector, amax: Scalar, span: int, floor: float
 ) -> None:
     source_dtype = refs.source_gmem.dtype
-    largest = lax.bitcast_convert_type(amax.astype(jnp.int16), source_dtype).astype(jnp.float32)
+    bits = amax.astype(f"int{8 * source_dtype.itemsize}")
+    largest = lax.bitcast_convert_type(bits, source_dtype).astype(jnp.float32)
     scale = scale_for(largest, refs.values_gmem.dtype, floor)
 
     @ptx.when(rem(vector.column, span) == 0)
@@ -152,22 +171,26 @@ def _store(
 
     factor = lax.bitcast_convert_type(1 / scale, jnp.int32)
     encode = _encoder(source_dtype, refs.values_gmem.dtype)
-    pairs = [ptx.pure_asm(encode, word, factor) for word in vector.words]
+    step = source_dtype.itemsize // 2
+    starts = range(0, len(vector.words), step)
+    pairs = [ptx.pure_asm(encode, factor, *vector.words[i : i + step]) for i in starts]
     words = [pairs[i] | (pairs[i + 1] << 16) for i in (0, 2)]
     vectors.store(refs.values_gmem, row, vector.column, True, words)
 
 
 def _encoder(source_dtype: jnp.dtype, code_dtype: jnp.dtype) -> str:
-    """PTX for the two codes, in the low half of $0, of the pair $1 times the float $2."""
+    """PTX for two codes, in the low half of $0: of the float $1 times the pair that follows it."""
     kind = "bf16" if source_dtype == jnp.bfloat16 else "f16"
+    widen = f"mov.b32 {{x, y}}, $2; cvt.f32.{kind} a, x; cvt.f32.{kind} b, y;"
+    if source_dtype == jnp.float32:
+        widen = "mov.b32 a, $2; mov.b32 b, $3;"
     narrow = "cvt.rn.satfinite.e4m3x2.f32 x, b, a; cvt.u32.u16 $0, x;"
     if code_dtype == jnp.int8:
         narrow = "cvt.rni.s32.f32 a, a; cvt.rni.s32.f32 b, b; cvt.pack.sat.s8.s32.b32 $0, b, a, 0;"
     return f"""{{
         .reg .b16 x, y;
         .reg .b32 a, b;
-        mov.b32 {{x, y}}, $1;
-        cvt.f32.{kind} a, x; cvt.f32.{kind} b, y;
-        mul.f32 a, a, $2; mul.f32 b, b, $2;
+        {widen}
+        mul.f32 a, a, $1; mul.f32 b, b, $1;
         {narrow}
     }}"""

@@ -43,19 +43,33 @@ class Grid(NamedTuple):
 
 
 def load(
-    matrix_gmem: Ref, row: Scalar, column: Scalar, when: Flag, *, last_use: bool = False
+    matrix_gmem: Ref,
+    row: Scalar,
+    column: Scalar,
+    when: Flag,
+    *,
+    count: int = WORDS,
+    last_use: bool = False,
 ) -> list[Scalar]:
-    """The four words from `matrix_gmem[row, column]` on, or zeros if not `when`.
+    """Two or four words from `matrix_gmem[row, column]` on, or zeros if not `when`.
 
     After their `last_use` they are the first to leave L2.
     """
-    words = ", ".join(f"${i}" for i in range(WORDS))
+    words = [f"${i}" for i in range(count)]
     text = f"""{{
-        {_locate(matrix_gmem, WORDS)}
-        mov.b32 $0, 0; mov.b32 $1, 0; mov.b32 $2, 0; mov.b32 $3, 0;
-        @wanted ld.global{".cs" * last_use}.v4.b32 {{{words}}}, [at];
+        {_locate(matrix_gmem, count)}
+        {" ".join(f"mov.b32 {word}, 0;" for word in words)}
+        @wanted ld.global{".cs" * last_use}.v{count}.b32 {{{", ".join(words)}}}, [at];
     }}"""
-    return ptx.asm(text, row, column, when, address_of=matrix_gmem, results=WORDS)
+    return ptx.asm(text, row, column, when, address_of=matrix_gmem, results=count)
+
+
+def load_run(matrix_gmem: Ref, row: Scalar, column: Scalar, when: Flag, size: int) -> list[Scalar]:
+    """The words of so many neighbouring entries, in as few loads as hold them."""
+    step = min(size, BYTES // matrix_gmem.dtype.itemsize)
+    count, starts = step * matrix_gmem.dtype.itemsize // 4, range(step, size, step)
+    columns = [column, *(column + start for start in starts)]
+    return [word for it in columns for word in load(matrix_gmem, row, it, when, count=count)]
 
 
 def store(matrix_gmem: Ref, row: Scalar, column: Scalar, when: Flag, words: list[Scalar]) -> None:

@@ -10,6 +10,7 @@ from jax.sharding import AbstractDevice, AbstractMesh
 
 from moe_jax import fused_moe, grouped_matmul, quantize
 from tests.adapters import by_merging, random_lora, with_lora_gradients
+from tests.backends.mosaic.outer import assert_is_outer, uneven_outer
 from tests.layers import (
     ACTIVATIONS,
     assert_close,
@@ -155,3 +156,16 @@ def test_training_through_the_rounding(scheme, sizes, options, tolerance):
         got = jax.device_get(with_gradients(layer, dy, **options, backend="mosaic"))
     expected = with_gradients(in_float32(layer), dy, **options, backend="reference")
     assert_close(got, expected, tolerance)
+
+
+def test_fp8_wgrad_sums_blocks_of_any_size_and_keeps_a_nan_in_its_group():
+    rows, source, order, expected = uneven_outer([130, 0, 3, 5], 72, 136)
+    from moe_jax.backends.mosaic import fp8_training
+
+    outs = [jax.ShapeDtypeStruct((4, 136, 72), "float32")]
+    with interpreted():
+        (got,) = jax.device_get(
+            jax.jit(lambda: fp8_training.wgrad(rows, source, order, True, outs))()
+        )
+
+    assert_is_outer(got.swapaxes(1, 2), expected)

@@ -1,17 +1,11 @@
-"""wgrad: a grouped GEMM whose K axis is each expert's rows.
+"""wgrad in 16 bits: `outer`'s GEMM, with a K step of 64 rows.
 
-    out[e] = Σ rows[r]ᵀ · source[token of r]        over the rows r of expert e
-
-A work tile is one tile of one expert's result, and walks down that expert's rows 64 at a time. So
-each entry is written, or added to, exactly once, and the bits are the same on every run. Both
-operands are MN-major, which wgmma accepts for 16-bit types.
-
-Here the rows past a group's end do enter the sums, and zero times NaN is NaN. So a group's last,
-partial K step copies both operands row by row and fills both with zeros.
+Both operands are MN-major, which wgmma accepts for 16-bit types. The rows past a group's end do
+enter the sums, and zero times NaN is NaN. So a group's last, partial K step copies both operands
+row by row and fills both with zeros.
 """
 
 import functools
-import itertools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -22,38 +16,24 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float, Int
 
-from moe_jax.backends.mosaic.primitives import cp_async, ptx, tma
-from moe_jax.backends.mosaic.primitives.launch import InOut
-from moe_jax.backends.mosaic.primitives.ptx import Ref, Scalar, ceil_div, div, rem
-from moe_jax.backends.mosaic.primitives.smem import SLAB, Lines, line_width
+from moe_jax.backends.mosaic.primitives import cp_async, ptx
+from moe_jax.backends.mosaic.primitives.ptx import Ref, Scalar, ceil_div, div
+from moe_jax.backends.mosaic.primitives.smem import SLAB
 from moe_jax.backends.mosaic.schedule.config import TileConfig, wgrad_config
-from moe_jax.backends.mosaic.schedule.work_tiles import WorkTile, in_bands
-from moe_jax.backends.mosaic.sm90.epilogue import Pieces, store_stage
-from moe_jax.backends.mosaic.sm90.pipeline import Program, Work, run_pipeline
+from moe_jax.backends.mosaic.schedule.work_tiles import WorkTile
+from moe_jax.backends.mosaic.sm90.outer import Corner, Operands, run_outer, slab_offset
+from moe_jax.backends.mosaic.sm90.pipeline import Work
 from moe_jax.backends.mosaic.sm90.primitives import wgmma
 from moe_jax.backends.mosaic.sm90.primitives.fragments import Acc
 from moe_jax.backends.mosaic.sm90.ring import Release
 from moe_jax.backends.operands import Rows
 from moe_jax.device import device_of
 
-_BAND = 8  # Tiles that run together are this many along N and many along H, to hit L2.
-
 
 class _Refs(NamedTuple):
     rows_gmem: Ref  # [n, N]
     source_gmem: Ref  # [M, H]
     row_slots_gmem: Ref | None  # [n], if the source is gathered.
-    bounds_gmem: Ref  # [E + 1]
-    outs_gmem: tuple[Ref, ...]  # Each [E, N/parts, H], or transposed.
-
-
-class _Corner(NamedTuple):
-    """Where a work tile begins."""
-
-    part: Scalar | int
-    top: Scalar  # Along N, within the part.
-    left: Scalar  # Along H.
-    column: Scalar  # Among the rows' N columns.
 
 
 def wgrad(
@@ -63,104 +43,28 @@ def wgrad(
     transpose: bool,
     outs: Sequence[Array | jax.ShapeDtypeStruct],
 ) -> tuple[Array, ...]:
-    """Each expert's sum or its transpose, cut along N into as many parts as there are `outs`.
-
-    Those give the shape and dtype. If they are arrays, TMA adds the sums to them in place.
-    """
-    experts, sides = len(bounds) - 1, (rows.shape[1] // len(outs), source.values.shape[1])
-    config, dtype = wgrad_config(*sides, device_of(rows).sms), outs[0].dtype
-    per_part = pl.cdiv(sides[0], config.features)
-    grid = len(outs) * per_part, pl.cdiv(sides[1], config.height)
-    per_expert, adds = grid[0] * grid[1], not isinstance(outs[0], jax.ShapeDtypeStruct)
-
-    # A slab leaves in strips of 64 lines. A store stage takes all of them, or half if float32.
-    width, per_slab = line_width(dtype), dtype.itemsize // 2
-    strips = config.height // SLAB
-    pieces = Pieces(strips, width, per_slab) if transpose else Pieces(strips, SLAB)
-
-    def locate(refs: _Refs, number: Scalar) -> WorkTile:
-        expert = div(number, per_expert)
-        start, end = refs.bounds_gmem[expert], refs.bounds_gmem[expert + 1]
-        down, across = in_bands(rem(number, per_expert), *grid, _BAND)
-        return WorkTile(expert, start, end - start, down * grid[1] + across)
-
-    def corner_of(work: Work) -> _Corner:
-        down, left = div(work.tile.column, grid[1]), rem(work.tile.column, grid[1]) * config.height
-        part, down = (0, down) if len(outs) == 1 else (div(down, per_part), rem(down, per_part))
-        top = down * config.features
-        return _Corner(part, top, left, column=part * sides[0] + top)
-
-    def index_of(work: Work, window: tuple[pl.Slice, pl.Slice]) -> tma.Index:
-        return work.tile.expert, *(window[::-1] if transpose else window)
-
-    def load(refs: _Refs, work: Work, stage: Scalar) -> None:
-        corner = corner_of(work)
-
-        def prefetch_from(out_gmem: Ref) -> None:
-            for top in range(0, config.features, SLAB):
-                window = pl.ds(corner.top + top, SLAB), pl.ds(corner.left, config.height)
-                tma.prefetch_window(out_gmem, index_of(work, window))
-
-        _load(refs, config, work, corner, stage, source.repeat)
-        if adds:  # The additions then find the sums in L2. Asked for sooner, they leave it again.
-            prefetches = [functools.partial(prefetch_from, it) for it in refs.outs_gmem]
-            ptx.when(work.tile.rows > 0)(lambda: lax.switch(corner.part, prefetches))
-
-    def compute(refs: _Refs, work: Work, stage: Scalar) -> None:
-        accs = _multiply(refs, config, work, corner_of(work), stage)
-        for index, (acc, half) in enumerate(itertools.product(accs, range(per_slab))):
-            with store_stage(work, stage, _k_steps(work.tile) + index) as ours:
-                starts = [(half * strips + strip) * width for strip in range(strips)]
-                pieces.write(
-                    work, ours, [acc[:, i : i + width] for i in starts], transpose=transpose
-                )
-
-    def store(refs: _Refs, work: Work, index: Scalar, stage: Scalar) -> None:
-        corner, slab, half = corner_of(work), div(index, per_slab), rem(index, per_slab)
-
-        def store_in(out_gmem: Ref) -> None:
-            for strip in range(strips):
-                top = corner.top + _offset(config, work, slab)
-                window = (
-                    pl.ds(top, SLAB),
-                    pl.ds(corner.left + (half * strips + strip) * width, width),
-                )
-                pieces.store(work, stage, strip, out_gmem, index_of(work, window), add=adds)
-
-        stores = [functools.partial(store_in, out_gmem) for out_gmem in refs.outs_gmem]
-        if adds:  # An idle expert's zeros need not be added.
-            ptx.when(work.tile.rows > 0)(lambda: lax.switch(corner.part, stores))
-        else:
-            lax.switch(corner.part, stores)
-
-    outs_gmem = tuple(map(InOut, outs) if adds else outs)  # type: ignore[arg-type]
-    program = Program(
-        refs=_Refs(rows, source.values, source.row_slots, bounds, outs_gmem),
-        lines=Lines(config.features + config.height, rows.dtype, dtype),
+    features, width = rows.shape[1], source.values.shape[1]
+    config = wgrad_config(features // len(outs), width, device_of(rows).sms)
+    operands = Operands(
+        refs=_Refs(rows, source.values, source.row_slots),
+        sides=(features, width),
+        dtype=rows.dtype,
+        bounds=bounds,
+        config=config,
         arrivals=1 + config.features // SLAB,
-        tile_count=lambda refs: jnp.int32(experts * per_expert),
-        locate=locate,
         k_steps=_k_steps,
-        store_stages=lambda tile: config.slabs * per_slab,
-        load=load,
-        compute=compute,
-        store=store,
+        load=functools.partial(_load, config, source.repeat),
+        multiply=functools.partial(_multiply, config),
     )
-    counter = jnp.zeros(1, jnp.int32)
-    return run_pipeline("wgrad", program, config, experts * per_expert, counter).outs_gmem
+    return run_outer("wgrad", operands, transpose, outs)
 
 
 def _k_steps(tile: WorkTile) -> Scalar:
     return ceil_div(tile.rows, SLAB)
 
 
-def _offset(config: TileConfig, work: Work, slab: Scalar | int) -> Scalar | int:
-    """Where in the tile the consumer's `slab`-th slab begins."""
-    return (slab * config.consumers + work.consumer) * SLAB
-
-
 def _load(
-    refs: _Refs, config: TileConfig, work: Work, corner: _Corner, stage: Scalar, repeat: int
+    config: TileConfig, repeat: int, refs: _Refs, work: Work, corner: Corner, stage: Scalar
 ) -> None:
     """A stage holds 64 lines for each slab of the rows, and then for each slab of the source."""
     tile, ring, lines_smem = work.tile, work.pipe.ring, work.pipe.lines.operands_smem
@@ -200,9 +104,9 @@ def _load(
 
 
 def _multiply(
-    refs: _Refs, config: TileConfig, work: Work, corner: _Corner, stage: Scalar
+    config: TileConfig, refs: _Refs, work: Work, corner: Corner, stage: Scalar
 ) -> list[Acc]:
-    offsets = [_offset(config, work, slab) for slab in range(config.slabs)]
+    offsets = [slab_offset(config, work, slab) for slab in range(config.slabs)]
     columns = jnp.minimum(config.height, refs.source_gmem.shape[1] - corner.left)
     widths = range(SLAB, config.height + 1, SLAB)
     inside = [corner.column + offset < refs.rows_gmem.shape[1] for offset in offsets]
