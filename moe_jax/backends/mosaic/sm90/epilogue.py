@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jaxtyping import Array
+from jaxtyping import Array, Float
 
 from moe_jax.backends.mosaic.primitives import ptx, tma
 from moe_jax.backends.mosaic.primitives.ptx import Ref, Scalar, ceil_div, div, rem
@@ -21,6 +21,7 @@ from moe_jax.backends.mosaic.schedule.work_tiles import WorkTile
 from moe_jax.backends.mosaic.sm90.low_rank import operand_stages
 from moe_jax.backends.mosaic.sm90.mainloop import Mainloop
 from moe_jax.backends.mosaic.sm90.pipeline import Work
+from moe_jax.backends.mosaic.sm90.primitives import interleaved
 from moe_jax.backends.mosaic.sm90.primitives.fragments import (
     store_transposed,
     store_transposed_wide,
@@ -38,11 +39,13 @@ class Pieces(NamedTuple):
     Attributes:
         halves: 2 if a piece is a transposed slab of float32, whose rows are two lines wide. Then it
             is stored as its left half above its right.
+        is_interleaved: whether the slabs that are transposed are `interleaved` in the registers.
     """
 
     number: int
     height: int
     halves: int = 1
+    is_interleaved: bool = False
 
     @property
     def lines(self) -> int:
@@ -68,10 +71,20 @@ class Pieces(NamedTuple):
                 self.window(work, stage, piece, top, len(values))[...] = values
                 continue
             first = self.first_line(work.consumer, piece) + top
-            if self.halves == 1:
-                store_transposed(values, lines, stage, first)
+            if self.halves == 2:
+                store_transposed_wide(values, lines, stage, first, self.height, self.is_interleaved)
+            elif self.is_interleaved:
+                interleaved.store(values, lines, stage, first)
             else:
-                store_transposed_wide(values, lines, stage, first, self.height)
+                store_transposed(values, lines, stage, first)
+
+    def read(self, work: Work, stage: Scalar, piece: int) -> Float[Array, "64 height"]:
+        """A piece of 16-bit floats, transposed."""
+        if self.is_interleaved:
+            first = self.first_line(work.consumer, piece)
+            return interleaved.load(work.pipe.lines, stage, first, self.height)
+        window = self.window(work, stage, piece).transpose((1, 0))
+        return plgpu.load(window, layout=plgpu.Layout.WGMMA)
 
     def store(
         self,
@@ -153,7 +166,8 @@ def in_chunks(mainloop: Mainloop, pieces: int) -> Chunks:
     config, room = mainloop.config, mainloop.row_lines + mainloop.weight_lines
     units, halves = config.height // ROW_MULTIPLE, mainloop.dtype.itemsize // 2
     count = pl.cdiv(units, max(1, room // (config.consumers * pieces * halves * ROW_MULTIPLE)))
-    return Chunks(mainloop, Pieces(pieces, pl.cdiv(units, count) * ROW_MULTIPLE, halves))
+    height = pl.cdiv(units, count) * ROW_MULTIPLE
+    return Chunks(mainloop, Pieces(pieces, height, halves, mainloop.is_interleaved))
 
 
 def columns_of(out_gmem: Ref, *index: Any) -> Target:

@@ -27,10 +27,11 @@ from moe_jax.backends.mosaic.primitives.smem import LINE, QUARTER, SLAB
 from moe_jax.backends.mosaic.schedule.work_tiles import WorkTile
 from moe_jax.backends.mosaic.sm90.mainloop import AccOf, GemmRefs, Mainloop
 from moe_jax.backends.mosaic.sm90.pipeline import Work
-from moe_jax.backends.mosaic.sm90.primitives import wgmma
-from moe_jax.backends.mosaic.sm90.primitives.fragments import Acc, store_in_quarters
+from moe_jax.backends.mosaic.sm90.primitives import interleaved, wgmma
+from moe_jax.backends.mosaic.sm90.primitives.fragments import WARP_ROWS, Acc, store_in_quarters
 from moe_jax.backends.mosaic.sm90.primitives.wgmma import Operand
 from moe_jax.backends.mosaic.sm90.ring import Release
+from moe_jax.quant.blocks import pad_to_blocks
 
 _RANKS = QUARTER // 2  # Of a term.
 
@@ -110,6 +111,8 @@ def refs_for(mainloop: Mainloop) -> _Refs | None:
     if mainloop.low_rank is None:
         return None
     inputs, factor = mainloop.low_rank
+    if mainloop.is_interleaved:
+        factor = interleaved.of(pad_to_blocks(factor, (WARP_ROWS, 1)))
     if not isinstance(inputs, Shrink):
         return _Refs(factor, inputs.reshape(len(inputs), -1))
     buffer = Buffer((mainloop.config.consumers, SLAB, _RANKS), factor.dtype)

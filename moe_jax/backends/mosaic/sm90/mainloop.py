@@ -125,6 +125,11 @@ class Mainloop(abc.ABC):
         """What becomes `GemmRefs.format`."""
         return None
 
+    @property
+    def is_interleaved(self) -> bool:
+        """Whether the accumulators are `interleaved`. Such a GEMM has no vectors by feature."""
+        return False
+
     # The sizes.
 
     @property

@@ -21,7 +21,6 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
 from moe_jax.activation import activate
@@ -69,7 +68,10 @@ def dgrad_act(
 ) -> HiddenGradient:
     config, (parts, rows, inner) = mainloop.config, hidden.shape
     per_slab, scales = parts + keep_scaled, None if options.weight_on_input else scales
-    chunks = Chunks(mainloop, Pieces(mainloop.slabs * per_slab, min(SLICE, config.height)))
+    pieces = Pieces(
+        mainloop.slabs * per_slab, min(SLICE, config.height), 1, mainloop.is_interleaved
+    )
+    chunks = Chunks(mainloop, pieces)
 
     def compute(refs: GemmRefs[Any, _Refs], work: Work, stage: Scalar) -> None:
         acc_of = multiply(mainloop, refs, work, stage)
@@ -78,7 +80,8 @@ def dgrad_act(
             """A slab is written before the next is read, or the registers would not suffice."""
             slot_weights, terms = read_by_row(refs.rows.slot_weights_smem, work, chunk), []
             for slab, da in enumerate(acc_of(chunk)):
-                h = [_read(chunks, work, ours, slab * per_slab + part) for part in range(parts)]
+                first = slab * per_slab
+                h = [pieces.read(work, ours, first + i).astype(jnp.float32) for i in range(parts)]
                 as_read = functools.partial(_as_read, mainloop, refs.epilogue, work, slab, chunk)
                 dh, dw, scaled = differentiate(options, h, slot_weights, da, as_read)
                 yield from [*dh, scaled][:per_slab]
@@ -196,11 +199,6 @@ def _load_hidden(
         feature = mainloop.feature(work._replace(consumer=consumer), slab)
         target = work.pipe.lines.operands_smem.at[stage, pl.ds(first, lines)]
         tma.load_stacked(hidden_gmem, chunks.span(work.tile, index)[0], feature, target, barrier)
-
-
-def _read(chunks: Chunks, work: Work, stage: Scalar, piece: int) -> Float[Array, "64 chunk"]:
-    window = chunks.pieces.window(work, stage, piece).transpose((1, 0))
-    return plgpu.load(window, layout=plgpu.Layout.WGMMA).astype(jnp.float32)
 
 
 def _store_partial_dw(

@@ -45,6 +45,10 @@ class BackwardsMainloop(MixedInputMainloop):
         return 1
 
     @property
+    def is_interleaved(self) -> bool:
+        return not self.weights.quantized.is_packed
+
+    @property
     def group_size(self) -> int:
         """The features of a tile that share a scale."""
         matrices = self.weights.quantized
@@ -117,6 +121,8 @@ class BackwardsMainloop(MixedInputMainloop):
         offset, scheme = jnp.int32(self.offset(work, slab)), matrices.scheme
 
         def read(grid_smem: Ref) -> Array:
+            if matrices.block[0] % SLAB == 0:  # The whole slab lies in one block.
+                return grid_smem[stage, div(offset, self.group_size), 0]
             return load_by_warp(lambda row: grid_smem.at[stage, div(offset + row, self.group_size)])
 
         if matrices.is_packed:

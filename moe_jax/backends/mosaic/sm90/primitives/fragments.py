@@ -97,20 +97,31 @@ def _stmatrix(values: Float[Array, "64 n"], target: Scalar) -> None:
 
 
 def store_transposed_wide(
-    values: Float32[Array, "64 n"], lines: LineViews, stage: Scalar, first: Scalar | int, gap: int
+    values: Float32[Array, "64 n"],
+    lines: LineViews,
+    stage: Scalar,
+    first: Scalar | int,
+    gap: int,
+    is_interleaved: bool,
 ) -> None:
     """Likewise for float32, of which a line holds 32. The other 32 go `gap` lines further on."""
     if interpreting():
+        if is_interleaved:
+            values = values.reshape(WARPS, 2, -1, values.shape[1]).swapaxes(1, 2).reshape(SLAB, -1)
         for half, part in enumerate(jnp.split(values, 2)):
             lines.results_smem[stage, pl.ds(first + half * gap, values.shape[1])] = part.T
         return
     address, thread = line_address(lines.stores_smem, stage, first), ptx.thread_index()
-    row, column = ((thread >> 1) & 16) | ((thread >> 2) & 7), 2 * (thread & 3)
+    quad, column = (thread >> 2) & 7, 2 * (thread & 3)
+    row, apart = (
+        ((thread >> 1) & 16) | (2 * quad if is_interleaved else quad),
+        1 if is_interleaved else 8,
+    )
     address += ((thread >> 6) & 1) * gap * LINE + column * LINE + (row & 3) * 4
     # For its two rows and its two columns. The swizzle sends a warp's 32 words to 32 banks.
     targets = [
-        address + i * LINE + (((row >> 2) + 2 * below) ^ (column + i)) * 16
-        for below in (0, 1)
+        address + i * LINE + below % 4 * 4 + (((row >> 2) + below // 4) ^ (column + i)) * 16
+        for below in (0, apart)
         for i in (0, 1)
     ]
 

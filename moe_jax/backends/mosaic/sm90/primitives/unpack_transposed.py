@@ -15,6 +15,7 @@ from jaxtyping import Array, Float
 from moe_jax.backends.mosaic.primitives import ptx
 from moe_jax.backends.mosaic.primitives.ptx import WARP, WARPS, Ref, Scalar, div, rem
 from moe_jax.backends.mosaic.primitives.smem import LINE, SLAB, SWIZZLE
+from moe_jax.backends.mosaic.sm90.primitives import interleaved
 from moe_jax.backends.mosaic.sm90.primitives.fragments import as_fragment
 from moe_jax.backends.mosaic.sm90.primitives.unpack import (
     as_recipe_would,
@@ -58,46 +59,23 @@ def from_packed(words_smem: Ref, scheme: str, dtype: jnp.dtype) -> Float[Array, 
 def from_bytes(
     codes_smem: Ref, column: Scalar, scheme: str, dtype: jnp.dtype
 ) -> Float[Array, "64 64"]:
-    """The transpose of 64 columns of 64 swizzled lines: fp8, or int8, to which it adds 128."""
+    """The transpose of 64 columns of 64 swizzled lines: fp8, or int8, to which it adds 128.
+
+    It is interleaved, since `ldmatrix` moves pairs of bytes.
+    """
     is_integer = codes_smem.dtype == jnp.int8
     if interpreting():
         codes = codes_smem[:, pl.ds(column, SLAB)].astype(jnp.float32)
-        return as_recipe_would(codes.T + 128 * is_integer, scheme, dtype)
+        return as_recipe_would(interleaved.of(codes.T) + 128 * is_integer, scheme, dtype)
     warp, lane = _place()
     piece = (div(column, 16) + warp) ^ rem(lane, 8)
     address = ptx.shared_address(codes_smem, (SWIZZLE,)) + lane * LINE + piece * 16
     load = "ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {{$0, $1, $2, $3}}, [$4 + {}];"
-    eighths = [
+    words = [
         word for top in (0, WARP) for word in ptx.asm(load.format(top * LINE), address, results=4)
     ]
-    words = [word for i in range(0, 8, 2) for word in _exchange(lane, *eighths[i : i + 2])]
     flip = jnp.uint32(0x80808080).astype(jnp.int32)
     return _unpack([word ^ flip for word in words] if is_integer else words, 8, scheme, dtype)
-
-
-def _exchange(lane: Scalar, upper: Scalar, lower: Scalar) -> list[Scalar]:
-    """`ldmatrix` moves pairs of bytes, so quad q has columns 2q and 2q + 1. It needs q and q + 8.
-
-    In each of two rounds every lane sends one column, with the four rows that it has of it.
-    """
-    quad = div(lane, 4)
-    is_late, is_odd = div(quad, 4), rem(quad, 2)
-    first_sent = 0x6420 + 0x1111 * is_late
-    first_from = 4 * (div(quad, 2) + 4 * is_odd) + rem(lane, 4)
-    text = """{
-        .reg .b32 a, b, other;
-        prmt.b32 a, $2, $3, $4;
-        xor.b32 other, $4, 0x1111;
-        prmt.b32 b, $2, $3, other;
-        shfl.sync.idx.b32 a, a, $5, 31, -1;
-        xor.b32 other, $5, 16;
-        shfl.sync.idx.b32 b, b, other, 31, -1;
-        prmt.b32 $0, a, b, $6;
-        xor.b32 other, $6, 0x2222;
-        prmt.b32 $1, a, b, other;
-    }"""
-    upper_bytes = 0x5140 ^ (0x4444 * is_odd)
-    return ptx.asm(text, upper, lower, first_sent, first_from, upper_bytes, results=2)
 
 
 def _unpack(words: list[Scalar], bits: int, scheme: str, dtype: jnp.dtype) -> Array:
