@@ -61,7 +61,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     add("--schemes", nargs="+", choices=SCHEMES, default=usual, help="default: %(default)s")
     add("--backend", default="auto", help="default: %(default)s")
     add("--steps", type=positive, default=1000, help="default: %(default)s")
-    add("--batch", type=positive, default=16, help="sequences in a step (default: %(default)s)")
+    # With fewer than 32, an expert has too few rows for `mosaic` to sum its gradient in fp8.
+    add("--batch", type=positive, default=32, help="sequences in a step (default: %(default)s)")
     output = output_argument(has_keys("device", "versions", "curves", "served"))
     add("--out", type=output, help="a JSON file for the curves and the losses")
     args = parser.parse_args(argv)

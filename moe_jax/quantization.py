@@ -29,7 +29,7 @@ from moe_jax.quant.array import (
     with_source,
 )
 from moe_jax.quant.loop import map_stack
-from moe_jax.quant.schemes import check_extras, scale_block
+from moe_jax.quant.schemes import check_extras, scale_block, scheme_named
 from moe_jax.quant.sharding import BIAS, keeping_splits, reshape_rows
 from moe_jax.quant.trained import with_master
 from moe_jax.quant.weights import quantize_matrices
@@ -46,7 +46,8 @@ def quantize(
     """Round w13 and w2 to the nearest values of a scheme. Biases stay as they are.
 
     Whatever the layout, gated w13 comes back as [E, 2, I, H] and w2 as [E, H, I]. Gate and up never
-    share a scale. Experts that are split over a mesh stay split.
+    share a scale. Experts that are split over a mesh stay split. MXFP4 and int4 experts keep their
+    codes, and may only pass to or from w4a8.
 
     Args:
         scheme: "fp8_tensor", "fp8_channel", "fp8_block", "int8_channel", "int8_block", "int4_w4a8"
@@ -60,7 +61,8 @@ def quantize(
     """
     check_experts(experts)
     if experts.scheme is not None:
-        raise TypeError("The experts are quantised already. To change scheme, `dequantize` first.")
+        has_options = group_size is not None or zero_points or input_scales is not None
+        return map_matrices(functools.partial(_with_same_codes, scheme, has_options), experts)
     experts = in_stored_form(experts)
 
     def rounded(matrices: Matrices) -> QuantizedArray:
@@ -76,6 +78,18 @@ def quantize(
         pair = list(map(with_input_scale, pair, input_scales))
     w13, w2 = map(with_source, pair, [experts.w13, experts.w2])
     return Experts(w13, w2, experts.b13, experts.b2)
+
+
+def _with_same_codes(scheme: str, has_options: bool, matrices: Matrices) -> QuantizedArray:
+    """w4a8 for weight-only 4-bit matrices, or the reverse."""
+    if isinstance(matrices, QuantizedArray) and matrices.zero_points is None and not has_options:
+        old, new = scheme_named(matrices.scheme), scheme_named(scheme)
+        if old.is_packed and old != new and old == dataclasses.replace(new, operand=old.operand):
+            return dataclasses.replace(matrices, scheme=scheme)
+    raise TypeError(
+        "The experts are quantised already. To change scheme, `dequantize` first. Only mxfp4, and "
+        "int4 without zero points, pass to and from w4a8 as they are, with no options."
+    )
 
 
 def rounded_for_training(experts: Experts, scheme: str | None) -> Experts:

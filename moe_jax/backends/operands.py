@@ -11,7 +11,9 @@ from moe_jax.experts import Layout, Matrices, members_of, scheme_of
 from moe_jax.quant.activations import quantize_rows
 from moe_jax.quant.array import QuantizedArray
 from moe_jax.quant.blocks import pad_to_blocks
+from moe_jax.quant.packing import TILE
 from moe_jax.quant.rows import QuantizedRows
+from moe_jax.quant.schemes import SCHEMES
 
 
 @jax.tree_util.register_static
@@ -117,6 +119,16 @@ class Weights:
         is_forward = self.scheme is not None and self.layout == "out_in"
         return is_forward and self.quantized.rounds_activations
 
+    @property
+    def row_dtype(self) -> jnp.dtype:
+        """Of the 8-bit rows that they need."""
+        return jnp.dtype(SCHEMES[self.quantized.scheme].operand)
+
+    @property
+    def row_width(self) -> int:
+        """Of those rows, which are padded with zeros as the codes are."""
+        return self.data.shape[-3] * TILE[1] if self.quantized.is_packed else self.data.shape[-1]
+
 
 @dataclasses.dataclass(frozen=True)
 class AdapterWeights(Weights):
@@ -166,5 +178,5 @@ def quantize_with_xla(
     """The rows for 8-bit weights: padded with zeros as those are, and each with its own scales."""
     # Unused rows must not sway a scale that all rows share.
     values, scales = quantize_rows(jnp.where(is_used[:, None], source, 0), weights.quantized)
-    padded = pad_to_blocks(values, (1, weights.data.shape[-1]))
+    padded = pad_to_blocks(values, (1, weights.row_width))
     return QuantizedRows(padded, jnp.broadcast_to(scales, (len(source), scales.shape[1])))

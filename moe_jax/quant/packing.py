@@ -10,7 +10,7 @@ its high half. One shift and one mask thus leave a pair where two 16-bit floats 
 """
 
 import jax.numpy as jnp
-from jaxtyping import Array, Integer, UInt8, UInt32
+from jaxtyping import Array, Integer, Shaped, UInt8, UInt32
 
 from moe_jax.quant.blocks import cut
 
@@ -42,6 +42,14 @@ def unpack(
     split = jnp.moveaxis(lanes, _PACKED_AXES, _MATRIX_AXES)
     rows, columns = matrix_shape
     return split.reshape(*stack, down * TILE[0], across * TILE[1])[..., :rows, :columns]
+
+
+def in_packed_order(rows: Shaped[Array, "M K"]) -> Shaped[Array, "M K"]:
+    """The columns as an 8-bit wgmma meets 4-bit codes, if each half word gives one register.
+
+    Of every 32, column 8j + 2c + p goes to place 16p + 4c + j.
+    """
+    return rows.reshape(len(rows), -1, 4, 4, 2).swapaxes(2, 4).reshape(rows.shape)
 
 
 def _shifts(bits: int, ndim: int) -> UInt32[Array, "... 16/bits 2"]:

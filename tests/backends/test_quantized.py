@@ -17,7 +17,6 @@ from moe_jax import (
     quantize,
     quantized_array,
 )
-from moe_jax.runner.registry import backend_named
 from tests.backends.triton.marks import on_triton, skip_without_fp8
 from tests.layers import (
     ACTIVATIONS,
@@ -85,14 +84,8 @@ def uneven_layer(*shape, **options):
     return Layer((x * by_token).astype(x.dtype), routing, experts)
 
 
-def skip_unless_it_reads(backend, name):
-    skip_without_fp8(backend, name)
-    if name.split()[0] not in backend_named(backend).schemes:
-        pytest.skip(f"{backend} has no kernels for {name}")
-
-
 def assert_matches_reference(layer, name, backend, **options):
-    skip_unless_it_reads(backend, name)
+    skip_without_fp8(backend, name)
     layer = quantized(layer, name)
     got = fused_moe(*layer, backend=backend, **options)
     options |= {"backend": "reference", "fuse": True}
@@ -312,7 +305,7 @@ def test_the_backward_pass_of_large_batches_and_of_one_token(
 
 
 def assert_dx_matches_reference(layer, name, backend, **options):
-    skip_unless_it_reads(backend, name)
+    skip_without_fp8(backend, name)
     x, routing, experts = quantized(layer, name)
 
     @functools.partial(jax.jit, static_argnums=2)

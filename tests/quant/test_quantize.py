@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from moe_jax import Experts, dequantize, quantize, quantized_array
-from tests.layers import normal, relative_error
+from tests.layers import normal, random_layer, relative_error
 from tests.quant import oracle
 
 H, I = 136, 192  # noqa: E741  Both end in a partial block, and gate ends within one.
@@ -172,3 +172,24 @@ def test_experts_that_cannot_be_quantised_are_named():
         quantize(Experts(experts.w13[:, :, 1:], experts.w2), "mxfp4")
     with pytest.raises(TypeError, match="dtype is int8"):
         dequantize(experts, jnp.int8)
+
+
+@pytest.mark.parametrize(("stored", "w4a8"), [("mxfp4", "mxfp4_w4a8"), ("int4_w4a16", "int4_w4a8")])
+def test_4_bit_codes_pass_to_w4a8_and_back_as_they_are(stored, w4a8):
+    floats = random_layer(bias=True).experts
+    experts = quantize(floats, stored)
+
+    changed = quantize(experts, w4a8)
+
+    assert changed.scheme == w4a8 and changed.w2.data is experts.w2.data
+    jax.tree.map(np.testing.assert_array_equal, changed, quantize(floats, w4a8))
+    jax.tree.map(np.testing.assert_array_equal, quantize(changed, stored), experts)
+    offset = quantize(floats, "int4_w4a16", zero_points=True)
+    for given, scheme, options in [
+        (experts, "nvfp4", {}),
+        (experts, w4a8, {"group_size": 32}),
+        (offset, w4a8, {}),
+        (Experts(experts.w13, floats.w2), w4a8, {}),
+    ]:
+        with pytest.raises(TypeError, match="quantised already"):
+            quantize(given, scheme, **options)

@@ -15,7 +15,7 @@ from moe_jax.device import Device
 MOST_EXPERTS = 4096  # The sort keeps two counters for each in shared memory.
 _SCHEMES = (
     *("fp8_tensor", "fp8_channel", "fp8_block", "int8_channel", "int8_block"),
-    *("int8_w8a16", "int4_w4a16", "mxfp4", "nvfp4"),
+    *("int8_w8a16", "int4_w4a16", "mxfp4", "nvfp4", "int4_w4a8", "mxfp4_w4a8"),
 )
 
 

@@ -20,6 +20,7 @@ from moe_jax.device import device_of
 from moe_jax.plan import collect, group_bounds, make_plan
 from moe_jax.quant.blocks import cut, repeat_blocks
 from moe_jax.quant.codes import finite_part, to_operand
+from moe_jax.quant.packing import in_packed_order
 from moe_jax.quant.rows import QuantizedRows, scale_for
 from moe_jax.quant.schemes import BLOCK_SIDE
 from moe_jax.quant.trained import normalized
@@ -65,9 +66,10 @@ def sorted_copy(rows: Rows, order: Order) -> Rows:
 def quantize(
     source: Float[Array, "M K"], weights: Weights, is_used: Bool[Array, " M"]
 ) -> QuantizedRows:
-    if interpreting() or not quantize_rows.fits(weights):
-        return quantize_with_xla(source, weights, is_used)
-    return quantize_rows.quantize_rows(source, weights)
+    if not interpreting() and quantize_rows.fits(weights):
+        return quantize_rows.quantize_rows(source, weights)
+    values, scales = quantize_with_xla(source, weights, is_used)
+    return QuantizedRows(in_packed_order(values) if weights.quantized.is_packed else values, scales)
 
 
 def quantize_gradient(

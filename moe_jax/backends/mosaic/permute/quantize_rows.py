@@ -38,6 +38,11 @@ class QuantizeRefs(NamedTuple):
     partial_amax_smem: Ref  # [32]: one for each warp.
 
 
+class _Rule(NamedTuple):
+    floor: float = SMALLEST_AMAX  # The least that an amax counts as.
+    is_packed: bool = False  # Whether the codes meet packed weights, and take their order.
+
+
 class _Vector(NamedTuple):
     column: Scalar
     words: list[
@@ -48,39 +53,39 @@ class _Vector(NamedTuple):
 def fits(weights: Weights, *, in_gemm: bool = False) -> bool:
     """A team must hold a whole row, and a scale that all rows share would take two passes."""
     widest = _TEAM_IN_GEMM * _LOADS * _VECTOR if in_gemm else WIDEST_ROW
-    return not is_per_tensor(weights.scheme) and weights.data.shape[-1] <= widest
+    return not is_per_tensor(weights.scheme) and weights.row_width <= widest
 
 
 def refs_for(source: Float[Array, "M K"], weights: Weights) -> QuantizeRefs:
-    width, in_blocks = weights.data.shape[-1], SCHEMES[weights.quantized.scheme].span == "block"
-    return _refs(source, width, weights.data.dtype, pl.cdiv(width, BLOCK_SIDE) if in_blocks else 1)
+    width, in_blocks = weights.row_width, SCHEMES[weights.quantized.scheme].span == "block"
+    return _refs(source, width, weights.row_dtype, pl.cdiv(width, BLOCK_SIDE) if in_blocks else 1)
 
 
 def quantize_rows(
     source: Float[Array, "M K"], weights: Weights, floor: float = SMALLEST_AMAX
 ) -> QuantizedRows:
     """The rows as a GEMM with these weights takes them. No amax counts as less than `floor`."""
-    return _launch(refs_for(source, weights), floor)
+    return _launch(refs_for(source, weights), _Rule(floor, weights.quantized.is_packed))
 
 
 def quantize_channels(matrix: Float[Array, "N K"], width: int, dtype: DTypeLike) -> QuantizedRows:
     """Weights with a scale for each row, padded to `width`."""
-    return _launch(_refs(matrix, width, dtype, groups=1), SMALLEST_AMAX)
+    return _launch(_refs(matrix, width, dtype, groups=1), _Rule())
 
 
 def quantize_gradient(
     source: Float[Array, "M K"], weights: Weights
 ) -> tuple[QuantizedRows, Float[Array, " M"]]:
     """Each row over its size, and the sizes. Only the scales need dividing."""
-    (values, scales), dtype = quantize_rows(source, weights, GRADIENT_FLOOR), weights.data.dtype
+    (values, scales), dtype = quantize_rows(source, weights, GRADIENT_FLOOR), weights.row_dtype
     largest = scales.max(1)
     rows = QuantizedRows(values, scale_for(scales / largest[:, None], dtype))
     return rows, largest * limit_of(dtype)
 
 
-def quantize_token(refs: QuantizeRefs) -> None:
+def quantize_token(refs: QuantizeRefs, weights: Weights) -> None:
     """In a GEMM, make its one row. Each CTA writes the same bytes, and so waits for no other."""
-    _quantize(refs, 0, _TEAM_IN_GEMM, SMALLEST_AMAX)
+    _quantize(refs, 0, _TEAM_IN_GEMM, _Rule(is_packed=weights.quantized.is_packed))
     ptx.sync_cta()
 
 
@@ -93,13 +98,13 @@ def _refs(source: Float[Array, "M K"], width: int, dtype: DTypeLike, groups: int
     )
 
 
-def _launch(refs: QuantizeRefs, floor: float) -> QuantizedRows:
+def _launch(refs: QuantizeRefs, rule: _Rule) -> QuantizedRows:
     rows, width = refs.values_gmem.shape
     team = max(WARP, pl.next_power_of_2(pl.cdiv(width, _LOADS * _VECTOR)))
     threads = max(team, WARPGROUP)
 
     def kernel(refs: QuantizeRefs) -> None:
-        _quantize(refs, ptx.cta_index() * (threads // team), team, floor)
+        _quantize(refs, ptx.cta_index() * (threads // team), team, rule)
 
     out = launch(
         "quantize_rows", kernel, pl.cdiv(rows, threads // team), threads // WARPGROUP, refs
@@ -107,7 +112,7 @@ def _launch(refs: QuantizeRefs, floor: float) -> QuantizedRows:
     return QuantizedRows(out.values_gmem, out.scales_gmem.T)
 
 
-def _quantize(refs: QuantizeRefs, first_row: Scalar | int, team: int, floor: float) -> None:
+def _quantize(refs: QuantizeRefs, first_row: Scalar | int, team: int, rule: _Rule) -> None:
     """Each `team` of the CTA's threads takes a row."""
     (rows, width), thread = refs.values_gmem.shape, ptx.thread_index()
     row, rank = first_row + div(thread, team), rem(thread, team)
@@ -120,7 +125,7 @@ def _quantize(refs: QuantizeRefs, first_row: Scalar | int, team: int, floor: flo
         amax = largest_in_team(refs.partial_amax_smem, functools.reduce(jnp.maximum, maxima), team)
         span, maxima = width, [amax] * len(maxima)
     for vector, amax in zip(pieces, maxima, strict=True):
-        store = functools.partial(_store, refs, row, vector, amax, span, floor)
+        store = functools.partial(_store, refs, row, vector, amax, span, rule)
         ptx.when((row < rows) & (vector.column < width))(store)
 
 
@@ -158,12 +163,12 @@ def largest_in_team(partial_smem: Ref, amax: Scalar, team: int) -> Scalar:
 
 
 def _store(
-    refs: QuantizeRefs, row: Scalar, vector: _Vector, amax: Scalar, span: int, floor: float
+    refs: QuantizeRefs, row: Scalar, vector: _Vector, amax: Scalar, span: int, rule: _Rule
 ) -> None:
     source_dtype = refs.source_gmem.dtype
     bits = amax.astype(f"int{8 * source_dtype.itemsize}")
     largest = lax.bitcast_convert_type(bits, source_dtype).astype(jnp.float32)
-    scale = scale_for(largest, refs.values_gmem.dtype, floor)
+    scale = scale_for(largest, refs.values_gmem.dtype, rule.floor)
 
     @ptx.when(rem(vector.column, span) == 0)
     def _store_scale() -> None:
@@ -175,7 +180,21 @@ def _store(
     starts = range(0, len(vector.words), step)
     pairs = [ptx.pure_asm(encode, factor, *vector.words[i : i + step]) for i in starts]
     words = [pairs[i] | (pairs[i + 1] << 16) for i in (0, 2)]
+    words = _in_packed_order(*words) if rule.is_packed else words
     vectors.store(refs.values_gmem, row, vector.column, True, words)
+
+
+def _in_packed_order(early: Scalar, late: Scalar) -> list[Scalar]:
+    """`packing.in_packed_order` among four neighbouring lanes, which trade a word twice."""
+    lane = rem(ptx.thread_index(), WARP)
+    is_odd, is_upper = lane & 1, (lane >> 1) & 1
+    trade = functools.partial(ptx.asm, "shfl.sync.bfly.b32 $0, $1, $2, 31, $3;", results=1)
+    pick, quad = functools.partial(ptx.pure_asm, "prmt.b32 $0, $1, $2, $3;"), 15 << (lane & 28)
+    (other,) = trade(jnp.where(is_odd == 1, early, late), 1, quad)
+    pair = jnp.where(is_odd == 1, other, early), jnp.where(is_odd == 1, late, other)
+    kept = pick(*pair, 0x6240 + 0x1111 * is_upper)
+    (other,) = trade(pick(*pair, 0x7351 - 0x1111 * is_upper), 2, quad)
+    return [pick(kept, other, order ^ (0x4444 * is_upper)) for order in (0x5410, 0x7632)]
 
 
 def _encoder(source_dtype: jnp.dtype, code_dtype: jnp.dtype) -> str:

@@ -146,7 +146,7 @@ def _begin(mainloop: Mainloop, refs: GemmRefs) -> None:
         cta, ctas = ptx.cta_index(), mainloop.config.ctas_for(mainloop.most_tiles)
         prefetch.prefetch_chosen(*source, cta, ctas, prefetch.BEFORE_GEMM)
     if refs.token is not None:
-        quantize_rows.quantize_token(refs.token)
+        quantize_rows.quantize_token(refs.token, mainloop.weights)
 
 
 def _end(mainloop: Mainloop, refs: GemmRefs, tile: WorkTile) -> None:

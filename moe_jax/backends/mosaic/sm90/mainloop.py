@@ -243,6 +243,11 @@ class Mainloop(abc.ABC):
             slot_of = self.finder(refs, self.rows.slots)
             post_by_row(rows.slot_weights_smem, work, lambda r: rows.slot_weights_gmem[slot_of(r)])
 
+    def post_row_scales(self, refs: GemmRefs, work: Work, scales_smem: Ref) -> None:
+        """For 8-bit rows that have one scale each."""
+        row_of = self.finder(refs, len(self.rows.values))
+        post_by_row(scales_smem, work, lambda row: refs.row_scales_gmem[0, row_of(row)])
+
     def finder(self, refs: GemmRefs, entries: int) -> RowOf:
         """Finds a sorted row in an array with an entry for each token, or for each slot."""
         if not self.is_gathered:
@@ -303,7 +308,7 @@ def shrink_lines(low_rank: LowRank | None) -> int:
 
 def operand_dtype(rows: Rows, weights: Weights) -> jnp.dtype:
     """That of the rows when they are multiplied."""
-    return weights.data.dtype if weights.needs_8_bit_rows else rows.values.dtype
+    return weights.row_dtype if weights.needs_8_bit_rows else rows.values.dtype
 
 
 def by_row_buffer(config: TileConfig) -> Buffer:

@@ -98,6 +98,8 @@ def test_grouped_matmul_zeroes_the_rows_of_no_group():
         ("fp8_block", {}, 3e-2),
         ("int8_block", {}, 2e-2),
         ("nvfp4", {}, 1e-2),
+        ("mxfp4_w4a8", {}, 3e-2),
+        ("int4_w4a8", {"group_size": 64}, 3e-2),
         ("int4_w4a16", {"group_size": 32, "zero_points": True}, 1e-2),
     ],
 )

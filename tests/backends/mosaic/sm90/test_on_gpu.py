@@ -16,7 +16,7 @@ from moe_jax import (
     quantized_array,
 )
 from tests.big_layers import big_layer
-from tests.layers import Layer, assert_close, assert_conforms, random_layer, with_gradients
+from tests.layers import Layer, assert_close, assert_conforms, normal, random_layer, with_gradients
 
 pytestmark = pytest.mark.gpu
 
@@ -153,3 +153,18 @@ def test_tile_settings_change_no_bits(scheme, tiling):
     experts = quantize(experts, scheme) if scheme else experts
     run = functools.partial(fused_moe, x, routing, experts, backend="mosaic")
     assert_close(run(tiles=tiling), run(), 0)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_8_bit_codes_read_backwards_give_their_features_in_order(dtype):
+    from moe_jax.backends.mosaic.steps import matmul
+
+    matrices, rows = (
+        quantize(big_layer(1, 200, 328, 1, 1).experts, "fp8_block").w2,
+        normal(0, (70, 200), "bfloat16"),
+    )
+    settings = {"transpose_rhs": False, "dtype": jnp.dtype(dtype), "precision": None}
+
+    got = jax.jit(functools.partial(matmul, **settings))(rows, matrices, np.int32([0, 70]))
+
+    assert_close(got, rows.astype(np.float32) @ np.asarray(matrices.to_dense())[0], 6e-3)

@@ -45,6 +45,7 @@ from moe_jax.backends.mosaic.sm90.primitives.fragments import ROUNDER, reciproca
 from moe_jax.compat import allow_autodiff_in_kernels
 from moe_jax.quant.array import QuantizedArray
 from moe_jax.quant.codes import limit_of
+from moe_jax.quant.schemes import SCHEMES
 
 TALLEST = 128  # The epilogue spills beside taller accumulators.
 
@@ -175,7 +176,7 @@ def _as_read(
 
 def as_rounded(a: Array, scales: Array, matrices: QuantizedArray) -> Array:
     """a after its rounding to the matrices' 8 bits, with a scale for each value."""
-    codes, dtype = a * reciprocal(scales), matrices.data.dtype
+    codes, dtype = a * reciprocal(scales), jnp.dtype(SCHEMES[matrices.scheme].operand)
     if matrices.input_scale is not None:  # Other scales leave nothing out of range.
         codes = jnp.clip(codes, -limit_of(dtype), limit_of(dtype))
     if dtype == jnp.int8:

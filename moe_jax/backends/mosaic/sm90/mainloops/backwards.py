@@ -28,6 +28,7 @@ from moe_jax.quant.array import NVFP4Array
 from moe_jax.quant.blocks import pad_to_blocks
 from moe_jax.quant.codes import from_e8m0
 from moe_jax.quant.packing import TILE
+from moe_jax.quant.schemes import SCHEMES
 
 
 class _Codes(NamedTuple):
@@ -74,7 +75,8 @@ class BackwardsMainloop(MixedInputMainloop):
             codes = Buffer(shape, matrices.data.dtype)
         else:
             codes = Buffer((self.width // LINE, SLAB, LINE), matrices.data.dtype, (SWIZZLE,))
-        scales = from_e8m0(matrices.scales) if matrices.scheme == "mxfp4" else matrices.scales
+        is_exponent = SCHEMES[matrices.scheme].codes == "mxfp4"
+        scales = from_e8m0(matrices.scales) if is_exponent else matrices.scales
         scales = scales.astype(jnp.float32) * self.recipe.gains(dtype)[1]
         if isinstance(matrices, NVFP4Array):
             scales *= matrices.matrix_scale[..., None, None]

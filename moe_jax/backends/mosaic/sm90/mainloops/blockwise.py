@@ -21,7 +21,7 @@ from moe_jax.backends.mosaic.primitives.ptx import WARP, Ref, Scalar, div, rem
 from moe_jax.backends.mosaic.primitives.smem import SLAB
 from moe_jax.backends.mosaic.sm90.mainloop import AccOf, GemmRefs
 from moe_jax.backends.mosaic.sm90.mainloops.dense import DenseMainloop
-from moe_jax.backends.mosaic.sm90.mainloops.promotion import Fp8Acc, Int8Acc, Term
+from moe_jax.backends.mosaic.sm90.mainloops.promotion import Fp8Acc, Int8Acc, Term, as_unit
 from moe_jax.backends.mosaic.sm90.pipeline import PerStage, Work
 from moe_jax.backends.mosaic.sm90.primitives import pingpong, wgmma
 from moe_jax.backends.mosaic.sm90.primitives.fragments import load_along
@@ -30,8 +30,6 @@ from moe_jax.backends.mosaic.sm90.ring import Fill, Release
 from moe_jax.quant.schemes import BLOCK_SIDE
 
 CONSUMER_ROWS = 64
-# Accumulators are divided by scales, so a smaller one, or 0, counts as this. `quantize` gives none.
-_SMALLEST_SCALE = 2.0**-44
 
 
 class _Scales(NamedTuple):
@@ -175,5 +173,4 @@ class BlockwiseMainloop(DenseMainloop):
         self, refs: _Scales, work: Work, stage: Scalar, line: int, block: int
     ) -> Float[Array, " 64"]:
         by_row = self.own_values(work, refs.row_scales_smem.at[stage, line])
-        scale = refs.block_scales_smem[stage, line, block]
-        return by_row * jnp.where(jnp.abs(scale) < _SMALLEST_SCALE, _SMALLEST_SCALE, scale)
+        return by_row * as_unit(refs.block_scales_smem[stage, line, block])

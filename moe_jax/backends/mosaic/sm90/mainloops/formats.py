@@ -25,6 +25,7 @@ from moe_jax.backends.mosaic.sm90.mainloops.dense import (
 )
 from moe_jax.backends.mosaic.sm90.mainloops.mixed_input import MixedInputMainloop
 from moe_jax.backends.mosaic.sm90.mainloops.packed import PackedMainloop
+from moe_jax.backends.mosaic.sm90.mainloops.packed_fp8 import PackedFp8Mainloop
 from moe_jax.backends.mosaic.sm90.mainloops.row_scaled import RowScaledMainloop
 from moe_jax.backends.operands import AdapterWeights, Rows, Weights
 from moe_jax.device import device_of
@@ -101,6 +102,8 @@ def _kind_of(scheme: str | None, layout: Layout = "out_in") -> type[Mainloop]:
         return DenseMainloop
     if SCHEMES[scheme].operand is None:
         return PackedMainloop
+    if SCHEMES[scheme].is_packed:
+        return PackedFp8Mainloop
     return BlockwiseMainloop if SCHEMES[scheme].span == "block" else RowScaledMainloop
 
 

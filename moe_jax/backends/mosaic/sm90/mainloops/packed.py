@@ -12,7 +12,7 @@ from jaxtyping import Array, Float
 from moe_jax.backends.mosaic.primitives import tma
 from moe_jax.backends.mosaic.primitives.launch import Buffer
 from moe_jax.backends.mosaic.primitives.ptx import Ref, Scalar, div
-from moe_jax.backends.mosaic.primitives.smem import SLAB
+from moe_jax.backends.mosaic.primitives.smem import SLAB, line_width
 from moe_jax.backends.mosaic.sm90.mainloop import AccOf, GemmRefs
 from moe_jax.backends.mosaic.sm90.mainloops.mixed_input import TMA_ALIGNMENT, MixedInputMainloop
 from moe_jax.backends.mosaic.sm90.pipeline import PerStage, Work
@@ -25,13 +25,14 @@ from moe_jax.quant.packing import TILE
 _PACKED_ROWS = TILE[0]  # The features whose codes are packed together.
 
 
-class _Packed(NamedTuple):
-    words_smem: Ref  # [stages, parts, K lines, features/16, 32·bits]
+class PackedRefs(NamedTuple):
+    words_smem: Ref  # [stages, parts, depth/64, features/16, 32·bits]
     scales_gmem: Ref  # [E, parts, groups, N]
     scales_smem: Ref  # [stages, parts, a step's groups, features]
     zero_points_gmem: Ref  # As the scales, or None.
     zero_points_smem: Ref
     matrix_scales_gmem: Ref  # [E, parts], for NVFP4.
+    row_scales_smem: Ref = None  # [mailboxes, rows], for w4a8.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,33 +50,38 @@ class PackedMainloop(MixedInputMainloop):
         return next((count for count in counts if pl.cdiv(inputs, SLAB) % count == 0), 2)
 
     @property
+    def depth(self) -> int:
+        """The columns of a K step."""
+        return self.k_lines * line_width(self.row_dtype)
+
+    @property
     def group_size(self) -> int:
         """The columns of a stage that share a scale."""
-        matrices, whole = self.weights.quantized, self.k_lines * SLAB
-        return whole if matrices.scales.shape[2] == 1 else min(matrices.block[1], whole)
+        matrices = self.weights.quantized
+        return self.depth if matrices.scales.shape[2] == 1 else min(matrices.block[1], self.depth)
 
     @property
     def weight_arrivals(self) -> int:
         return 2 + (self.weights.quantized.zero_points is not None)
 
-    def format_refs(self) -> _Packed:
+    def format_refs(self) -> PackedRefs:
         def by_group(grid: Array | None) -> tuple[Any, Any]:
             if grid is None:
                 return None, None
-            shape = (self.parts, self.k_lines * SLAB // self.group_size, self.width)
+            shape = (self.parts, self.depth // self.group_size, self.width)
             padded = pad_to_blocks(grid, (1, TMA_ALIGNMENT // grid.dtype.itemsize))
             return padded, PerStage(Buffer(shape, grid.dtype))
 
-        matrices = self.weights.quantized
-        shape = (self.parts, self.k_lines, self.width // _PACKED_ROWS, matrices.data.shape[-1])
+        matrices, across = self.weights.quantized, self.depth // TILE[1]
+        shape = (self.parts, across, self.width // _PACKED_ROWS, matrices.data.shape[-1])
         words = PerStage(Buffer(shape, matrices.data.dtype))
         scales = matrices.scales.view(jnp.uint8) if is_fp4(matrices.scheme) else matrices.scales
         grids = *by_group(scales), *by_group(matrices.zero_points)
-        return _Packed(words, *grids, getattr(matrices, "matrix_scale", None))
+        return PackedRefs(words, *grids, getattr(matrices, "matrix_scale", None))
 
-    def weight_loader(self, refs: GemmRefs[_Packed, Any], work: Work) -> Fill:
-        tile, full, packed, count = work.tile, work.pipe.ring.full, refs.format, self.k_lines
-        first = tile.column * self.width
+    def weight_loader(self, refs: GemmRefs[PackedRefs, Any], work: Work) -> Fill:
+        tile, full, packed = work.tile, work.pipe.ring.full, refs.format
+        first, count = tile.column * self.width, self.depth // TILE[1]
         down = pl.ds(div(first, _PACKED_ROWS), self.width // _PACKED_ROWS)
         parts, words = pl.ds(0, self.parts), pl.ds(0, refs.weights_gmem[0].shape[-1])
         grids = [(packed.scales_gmem, packed.scales_smem)]
@@ -86,7 +92,7 @@ class PackedMainloop(MixedInputMainloop):
             index = tile.expert, parts, pl.ds(step * count, count), down, words
             target, once = packed.words_smem.at[stage], self.reads_weights_once
             tma.load(refs.weights_gmem[0], index, target, full, stage, swizzled=False, once=once)
-            group = div(step * count * SLAB, self.weights.quantized.block[1])
+            group = div(step * self.depth, self.weights.quantized.block[1])
             for grid_gmem, grid_smem in grids:
                 groups = pl.ds(group, grid_smem.shape[2])
                 window = grid_gmem.at[tile.expert, :, groups, pl.ds(first, self.width)]
@@ -94,7 +100,7 @@ class PackedMainloop(MixedInputMainloop):
 
         return fill
 
-    def multiply(self, refs: GemmRefs[_Packed, Any], work: Work, stage: Scalar) -> AccOf:
+    def multiply(self, refs: GemmRefs[PackedRefs, Any], work: Work, stage: Scalar) -> AccOf:
         if (scales_gmem := refs.format.matrix_scales_gmem) is None:
             return super().multiply(refs, work, stage)
         expert = jnp.clip(work.tile.expert, 0, self.weights.experts - 1)
@@ -104,19 +110,16 @@ class PackedMainloop(MixedInputMainloop):
         return lambda rows: [acc * scale for acc, scale in zip(acc_of(rows), scales, strict=True)]
 
     def dequantize(
-        self, refs: GemmRefs[_Packed, Any], work: Work, stage: Scalar, line: int, slab: int
+        self, refs: GemmRefs[PackedRefs, Any], work: Work, stage: Scalar, line: int, slab: int
     ) -> Float[Array, "64 64"]:
-        part, offset, matrices = self.part(slab), self.offset(work, slab), self.weights.quantized
-        scheme, packed, rule = matrices.scheme, refs.format, self.recipe
+        matrices, packed, rule = self.weights.quantized, refs.format, self.recipe
+        scheme = matrices.scheme
         (on_codes, on_scales, _), columns = rule.gains(self.dtype), min(self.group_size, SLAB)
-        down = pl.ds(div(jnp.int32(offset), _PACKED_ROWS), SLAB // _PACKED_ROWS)
-        values = unpack_slab(packed.words_smem.at[stage, part, line, down], scheme, self.dtype)
+        values = unpack_slab(self.words_of(packed, work, stage, line, slab), scheme, self.dtype)
 
         def one_group(start: int) -> Array:
             def read(grid_smem: Ref) -> Array:
-                group = (line * SLAB + start) // self.group_size
-                window = grid_smem.at[stage, part, group, pl.ds(offset, SLAB)]
-                return load_along(window, 0)
+                return self.read_group(grid_smem, work, stage, line * SLAB + start, slab)
 
             def across(vector: Array) -> Array:
                 return broadcast(vector.astype(self.dtype), (SLAB, columns), 0)
@@ -134,6 +137,22 @@ class PackedMainloop(MixedInputMainloop):
             return codes * across(scales)
 
         return jnp.concatenate([one_group(start) for start in range(0, SLAB, columns)], axis=1)
+
+    def words_of(self, refs: PackedRefs, work: Work, stage: Scalar, across: int, slab: int) -> Ref:
+        """A slab's codes in the step's `across`-th 64 columns."""
+        first = div(jnp.int32(self.offset(work, slab)), _PACKED_ROWS)
+        return refs.words_smem.at[
+            stage, self.part(slab), across, pl.ds(first, SLAB // _PACKED_ROWS)
+        ]
+
+    def read_group(
+        self, grid_smem: Ref, work: Work, stage: Scalar, column: int, slab: int
+    ) -> Array:
+        """A slab's scales or zero points, for that column of the step."""
+        features = pl.ds(self.offset(work, slab), SLAB)
+        return load_along(
+            grid_smem.at[stage, self.part(slab), column // self.group_size, features], 0
+        )
 
 
 def _from_e8m0(exponents: Array) -> Array:

@@ -37,6 +37,7 @@ from moe_jax.backends.mosaic.sm90.primitives.wgmma import Operand
 from moe_jax.backends.mosaic.sm90.ring import Release
 
 _GAIN = 2.0**88  # On the scales of int8 terms, which may therefore reach 2^40.
+_SMALLEST_SCALE = 2.0**-44
 
 ByRow = Float[Array, " 64"]
 
@@ -76,7 +77,7 @@ class Fp8Acc(NamedTuple):
     @staticmethod
     def empty(blocks: int, width: int, start: Callable[[int, Any], Acc]) -> "Fp8Acc":
         accs = [start(width, jnp.float32) for _ in range(blocks)]
-        return Fp8Acc(accs, [_for_every_row(1)] * blocks)
+        return Fp8Acc(accs, [for_every_row(1)] * blocks)
 
     def add(self, term: Term) -> "Fp8Acc":
         units = [term.scales(block) for block in range(len(self.units))]
@@ -104,7 +105,7 @@ class Int8Acc(NamedTuple):
 
     @staticmethod
     def empty(blocks: int, width: int, start: Callable[[int, Any], Acc]) -> "Int8Acc":
-        totals, lifts = [wgmma.zeros(width)] * blocks, [_for_every_row(0)] * blocks
+        totals, lifts = [wgmma.zeros(width)] * blocks, [for_every_row(0)] * blocks
         return Int8Acc(totals, lifts, start(width, jnp.int32))
 
     def add(self, term: Term) -> "Int8Acc":
@@ -128,8 +129,13 @@ class Int8Acc(NamedTuple):
         return [(total - broadcast(lift, total.shape, 0)) * factor for total, lift in pairs]
 
 
-def _for_every_row(value: float) -> ByRow:
-    return plgpu.layout_cast(jnp.full(SLAB, value, jnp.float32), plgpu.Layout.WGMMA.reduce(1))
+def as_unit(scales: Array) -> Array:
+    """Accumulators are divided by a weight's scale, so it must not be 0. `quantize` gives none."""
+    return jnp.where(jnp.abs(scales) < _SMALLEST_SCALE, _SMALLEST_SCALE, scales)
+
+
+def for_every_row(value: float, dtype: Any = jnp.float32) -> ByRow:
+    return plgpu.layout_cast(jnp.full(SLAB, value, dtype), plgpu.Layout.WGMMA.reduce(1))
 
 
 def _times(acc: Acc, by_row: ByRow) -> Acc:

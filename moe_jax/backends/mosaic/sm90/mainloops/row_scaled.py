@@ -17,7 +17,6 @@ from moe_jax.backends.mosaic.sm90.mainloop import (
     GemmRefs,
     by_row_buffer,
     in_whole_slabs,
-    post_by_row,
     read_by_row,
 )
 from moe_jax.backends.mosaic.sm90.mainloops.dense import DenseMainloop
@@ -43,8 +42,7 @@ class RowScaledMainloop(DenseMainloop):
 
     def annotate(self, refs: GemmRefs[_Scales, Any], work: Work) -> None:
         super().annotate(refs, work)
-        row_of, scales_gmem = self.finder(refs, len(self.rows.values)), refs.row_scales_gmem
-        post_by_row(refs.format.row_scales_smem, work, lambda row: scales_gmem[0, row_of(row)])
+        self.post_row_scales(refs, work, refs.format.row_scales_smem)
 
     def multiply(self, refs: GemmRefs[_Scales, Any], work: Work, stage: Scalar) -> AccOf:
         by_feature = self.load_by_feature(work, refs.format.feature_scales_gmem)

@@ -35,6 +35,12 @@ def as_fragment(pairs: np.ndarray, dtype: Any) -> Any:
     return fragmented_array(pairs.reshape(shape), mgpu.WGMMA_LAYOUT, dtype)
 
 
+def values_of(fragment: Any) -> list[ir.Value]:
+    """Inside `inline_mgpu`: all of a thread's values, register by register."""
+    registers = fragment.registers.flat
+    return [vector.extract(it, [], [i]) for it in registers for i in range(it.type.shape[0])]
+
+
 def load_along(window: Ref, axis: int) -> Shaped[Array, " n"]:
     """A vector, with each thread holding the entries for its own places along a fragment's axis."""
     return plgpu.load(window, layout=plgpu.Layout.WGMMA.reduce(1 - axis), optimized=False)

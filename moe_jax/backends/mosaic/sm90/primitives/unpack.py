@@ -51,8 +51,8 @@ class Recipe(NamedTuple):
 
 
 def recipe(scheme: str, dtype: jnp.dtype) -> Recipe:
-    is_bfloat = dtype == jnp.bfloat16
-    if SCHEMES[scheme].operand == jnp.float8_e4m3fn:
+    rule, is_bfloat = SCHEMES[scheme], dtype == jnp.bfloat16
+    if rule.bits == 8 and rule.operand == jnp.float8_e4m3fn:
         if not is_bfloat:
             return Recipe(functools.partial(_e4m3_as_float, 7, 0xBF80BF80), gain=2.0**8)
         gain = 2.0 ** (112 if interpreting() else 120)
@@ -62,10 +62,10 @@ def recipe(scheme: str, dtype: jnp.dtype) -> Recipe:
             return Recipe(_e2m1_as_half, gain=2.0**14)
         # A half becomes a denormal, which a GPU keeps and a CPU may flush.
         return Recipe(_e2m1_as_bfloat, gain=2.0 ** (125 if interpreting() else 126))
-    mask = 0x000F000F if scheme == "int4_w4a16" else 0x00FF00FF
+    mask = 0x000F000F if rule.bits == 4 else 0x00FF00FF
     if not is_bfloat:
         return Recipe(functools.partial(_as_mantissa, mask, 0x64006400), bias=1024)
-    if scheme == "int4_w4a16":
+    if rule.bits == 4:
         return Recipe(functools.partial(_as_mantissa, mask, 0x43004300), bias=128)
     return Recipe(_byte_as_bfloat, bias=-128)
 

@@ -17,13 +17,13 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.mlir import ir
-from jax.extend.mlir.dialects import vector
+from jax.extend.mlir.dialects import arith, vector
 from jaxtyping import Array, Float
 
 from moe_jax.backends.mosaic.primitives import ptx
 from moe_jax.backends.mosaic.primitives.ptx import Ref, Scalar, ceil_div
 from moe_jax.backends.mosaic.primitives.smem import LINE, QUARTER, SLAB, line_address, line_bytes
-from moe_jax.backends.mosaic.sm90.primitives.fragments import Acc, as_fragment
+from moe_jax.backends.mosaic.sm90.primitives.fragments import Acc, as_fragment, values_of
 from moe_jax.compat import interpreting, llvm, mgpu_utils
 
 Tree = TypeVar("Tree")
@@ -43,16 +43,19 @@ class Operand(NamedTuple):
 
     A line lies along K (K-major). If `transposed` it lies across (MN-major), and each 64 lines hold
     64 values of K for the next 64 outputs. Only 16-bit operands can be transposed. If the lines are
-    quarters, one instruction takes them whole.
+    quarters, one instruction takes them whole. A narrow `a` in registers meets only some quarters
+    of a line, from the `quarter`-th on.
     """
 
     lines_smem: Ref
     stage: Scalar
     first: Scalar | int
     transposed: bool = False
+    quarter: int = 0
 
 
-Left = Operand | Float[Array, "64 64"]  # In shared memory, or 16-bit floats in registers.
+# In shared memory, or in registers: 16-bit floats, or pairs of fp8 that pass for such.
+Left = Operand | Float[Array, "64 columns"]
 
 
 class Extent(NamedTuple):
@@ -106,8 +109,7 @@ def start(
         inputs = [
             mgpu_utils.bitcast(word, i32) for operand in operands for word in operand.registers.flat
         ]
-        tied = [vector.extract(pair, [], [i]) for pair in acc.registers.flat for i in (0, 1)]
-        return _inline(text, width, dtype, inputs, tied)
+        return _inline(text, width, dtype, inputs, values_of(acc))
 
     choice = ceil_div(extent.columns, WIDTH_STEP) if extent else jnp.int32(0)
     operands = [line_address(*b[:3]), jnp.int32(step), choice]
@@ -116,6 +118,26 @@ def start(
     layouts = [plgpu.Layout.WGMMA if operand.ndim else ptx.SCALAR for operand in operands]
     arg_types, return_type = (plgpu.Layout.WGMMA, layouts), _acc_type(width, dtype)
     return plgpu.inline_mgpu(arg_types=arg_types, return_type=return_type)(emit)(acc, operands)
+
+
+def rescale(acc: Acc, by_row: Float[Array, " 64"]) -> Acc:
+    """A finished accumulator times a factor for each row. A warp whose factors are all 1 skips."""
+    width = acc.shape[1]
+    if interpreting():
+        return acc * by_row[:, None]
+    factors = [f"${width // 2 + half}" for half in (0, 1)]
+    text = ["{ .reg .pred p;", f"setp.ne.b32 p, {factors[0]}, 0x3F800000;"]
+    text += [f"setp.ne.or.b32 p, {factors[1]}, 0x3F800000, p; vote.sync.any.pred p, p, -1;"]
+    text += ["@!p bra.uni done;"]
+    text += [f"mul.f32 ${i}, ${i}, {factors[i // 2 % 2]};" for i in range(width // 2)]
+
+    def emit(_: Any, acc: Any, by_row: Any) -> Any:
+        inputs = [arith.bitcast(ir.IntegerType.get_signless(32), it) for it in values_of(by_row)]
+        return _inline("\n".join([*text, "done: }"]), width, jnp.float32, inputs, values_of(acc))
+
+    arg_types = plgpu.Layout.WGMMA, plgpu.Layout.WGMMA.reduce(1)
+    run = plgpu.inline_mgpu(arg_types=arg_types, return_type=_acc_type(width, jnp.float32))
+    return run(emit)(acc, by_row)
 
 
 def set_all_bits(ones_smem: Ref) -> None:
@@ -147,7 +169,7 @@ def _text(width: int, a: Left, b: Operand, widths: Sequence[int] | None, lifts: 
         sources = [f"a{i}" for i in range(count)]
         transposes = f", {int(a.transposed)}, {int(b.transposed)}"
     else:
-        sources = [_braced(a_registers[4 * i : 4 * i + 4]) for i in range(_INSTRUCTIONS)]
+        sources = [_braced(a_registers[4 * i : 4 * i + 4]) for i in range(a.shape[1] // 16)]
         transposes = f", {int(b.transposed)}"
     if lifts:  # With no strides, every row of the operand is the same bytes.
         text += [f".reg .b64 ones; bfe.u32 low, {a_registers[1]}, 4, 14; mov.b64 ones, {{low, 0}};"]
@@ -160,7 +182,7 @@ def _text(width: int, a: Left, b: Operand, widths: Sequence[int] | None, lifts: 
         head = f"wgmma.mma_async.sync.aligned.m64n{n}k{depth}.{types}"
         acc, name = _braced([f"${(first + i) // 2}" for i in range(0, n, 2)]), "c" if first else "b"
         terms = [f"{head.replace('s8', 'u8')} {acc}, ones, ones"] * lifts
-        terms += [f"{head} {acc}, {source}, {name}{i}" for i, source in enumerate(sources)]
+        terms += [f"{head} {acc}, {it}, {name}{b.quarter + i}" for i, it in enumerate(sources)]
         return [f"{term}, {'1' if i else 'adds'}{flags};" for i, term in enumerate(terms)]
 
     def instructions(n: int) -> list[str]:
@@ -235,7 +257,8 @@ def _by_dot(acc: Acc, a: Left, b: Operand, step: Scalar | int, extent: Extent | 
 
     width = acc.shape[1]
     left = read(a, SLAB) if isinstance(a, Operand) else a.astype(acc.dtype)
-    total = jnp.where(step > 0, acc, 0) + left @ read(b, width).T
+    right = read(b, width)[:, b.quarter * QUARTER :][:, : left.shape[1]]
+    total = jnp.where(step > 0, acc, 0) + left @ right.T
     plgpu.commit_smem()  # A real wgmma reads through the same proxy as TMA.
     if extent is None:
         return total
