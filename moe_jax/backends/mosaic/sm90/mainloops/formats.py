@@ -71,6 +71,10 @@ def make_mainloop(
     if features is None:
         row_tiles = max(min(rows.size, experts), rows.size // height)
         features = tile_features(effective, row_tiles, parts * outputs, sms)
+        if issubclass(kind, PackedMainloop):
+            # Unpacking bounds an SM. So two consumers share one, unless each can have its own.
+            has_room = row_tiles * pl.cdiv(outputs, SLAB) <= sms and height <= 32
+            features = parts * SLAB if has_room else max(features, 2 * parts * SLAB)
         features = min(max(widths[0], features), widths[-1])
     elif features not in widths:
         raise ValueError(
@@ -79,8 +83,10 @@ def make_mainloop(
         )
     if kind is BlockwiseMainloop:
         consumers = pl.cdiv(height, CONSUMER_ROWS)
-    else:  # A second consumer doubles the rate at which packed weights are unpacked.
-        consumers = 2 if features == WIDEST or issubclass(kind, MixedInputMainloop) else 1
+    elif issubclass(kind, MixedInputMainloop):
+        consumers = min(2, features // (parts * SLAB))
+    else:
+        consumers = 2 if features == WIDEST else 1
     all_k_lines = pl.cdiv(inputs // weights.k_spans, line_width(operand_dtype(rows, weights)))
     k_lines = stage_k_lines(height + shrink_lines(low_rank), features, all_k_lines)
     config = TileConfig(height, features, sms, consumers, k_lines if effective <= SLAB else 1)
@@ -89,8 +95,8 @@ def make_mainloop(
 
 
 def _widths(kind: type[Mainloop], parts: int, activates: bool) -> tuple[int, ...]:
-    # Two consumers share the unpacking, and a block of activations is quantised as a whole.
-    is_paired = issubclass(kind, MixedInputMainloop) or (kind is BlockwiseMainloop and activates)
+    # A line of codes that are read backwards, or a block of activations, is not cut.
+    is_paired = kind is BackwardsMainloop or (kind is BlockwiseMainloop and activates)
     fewest = 2 * SLAB if is_paired else SLAB
     return tuple(width for width in (SLAB, 2 * SLAB, WIDEST) if width >= parts * fewest)
 

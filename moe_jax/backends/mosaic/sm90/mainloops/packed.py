@@ -12,7 +12,7 @@ from jaxtyping import Array, Float
 from moe_jax.backends.mosaic.primitives import tma
 from moe_jax.backends.mosaic.primitives.launch import Buffer
 from moe_jax.backends.mosaic.primitives.ptx import Ref, Scalar, div
-from moe_jax.backends.mosaic.primitives.smem import SLAB, line_width
+from moe_jax.backends.mosaic.primitives.smem import LINE, SLAB, line_width
 from moe_jax.backends.mosaic.sm90.mainloop import AccOf, GemmRefs
 from moe_jax.backends.mosaic.sm90.mainloops.mixed_input import TMA_ALIGNMENT, MixedInputMainloop
 from moe_jax.backends.mosaic.sm90.pipeline import PerStage, Work
@@ -68,7 +68,10 @@ class PackedMainloop(MixedInputMainloop):
         def by_group(grid: Array | None) -> tuple[Any, Any]:
             if grid is None:
                 return None, None
-            shape = (self.parts, self.depth // self.group_size, self.width)
+            groups = self.depth // self.group_size
+            # TMA writes from the start of a line, so a stage's may take a group that it leaves.
+            groups += self.parts * groups * self.width * grid.dtype.itemsize % LINE != 0
+            shape = (self.parts, groups, self.width)
             padded = pad_to_blocks(grid, (1, TMA_ALIGNMENT // grid.dtype.itemsize))
             return padded, PerStage(Buffer(shape, grid.dtype))
 
