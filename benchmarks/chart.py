@@ -5,7 +5,7 @@ python -m benchmarks.chart benchmarks/results/{forward,backward}.json --out docs
 
 import argparse
 import io
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import matplotlib as mpl
@@ -38,6 +38,13 @@ def draw(rows: Sequence[Standings]) -> Figure:
     for row, canvas in zip(rows, figure.subfigures(len(rows), squeeze=False).flat, strict=True):
         _draw_row(canvas, row)
     return figure
+
+
+def save(make: Callable[[], Figure], path: Path) -> None:
+    picture = io.BytesIO()
+    with mpl.rc_context(_STYLE):
+        make().savefig(picture, format=path.suffix[1:], dpi=120, metadata={"Date": None})
+    write_whole(path, picture.getvalue())
 
 
 def _draw_row(canvas: SubFigure, row: Standings) -> None:
@@ -119,10 +126,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             for row in rows:
                 if not all(map(row.floor, row.ours)):
                     raise ValueError(f"there is no floor to draw {row.title} on {row.device} by")
-            picture, kind = io.BytesIO(), args.out.suffix[1:]
-            with mpl.rc_context(_STYLE):
-                draw(rows).savefig(picture, format=kind, dpi=120, metadata={"Date": None})
-            write_whole(args.out, picture.getvalue())
+            save(lambda: draw(rows), args.out)
     except (OSError, ValueError) as error:
         parser.error(str(error))
     print(f"{headline(rows)}\n\n{LEGEND}")

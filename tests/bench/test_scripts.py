@@ -14,7 +14,7 @@ from tests.limits import disk_with_room_for
 
 RESULTS = Path(__file__).parents[2] / "benchmarks/results"
 WRITERS = ["compile_time", "dispatch", "grouped_matmul", "perplexity", "routing", "train_lm"]
-WRITERS += ["whole_model"]
+WRITERS += ["train_schemes", "whole_model"]
 
 
 @pytest.fixture
@@ -76,6 +76,15 @@ def test_a_full_disk_keeps_the_earlier_chart(refusal):
         errors = refusal("chart", RESULTS / "skewed.json", "--out", "chart.svg")
 
     assert "File too large" in errors and Path("chart.svg").read_text() == "<svg/>"
+
+
+def test_the_loss_chart_draws_every_scheme_and_refuses_other_results(refusal):
+    from benchmarks import loss_chart
+
+    loss_chart.main([str(RESULTS / "train_schemes.json"), "--out", "losses.svg"])
+
+    assert all(name in Path("losses.svg").read_text() for name in ("fp8_block", "int4_w4a16"))
+    assert "holds no curves" in refusal("loss_chart", RESULTS / "routing.json", "--out", "a.svg")
 
 
 def test_a_wheel_is_trimmed_into_another_file_and_never_over_itself(refusal):
