@@ -12,6 +12,7 @@ from jaxtyping import Array, PyTree
 from moe_jax import Experts, MoE, Routing, fused_moe
 from moe_jax.bench.cases import Shape
 from moe_jax.bench.layer import Batch, normal
+from moe_jax.quant.trained import FP8_BACKWARD
 
 LAYERS, MICRO_BATCHES = 4, 8
 NO_ZERO_FILL = "--xla_gpu_enable_dus_accumulator_zero_init_elimination=true"
@@ -27,6 +28,7 @@ class Job(NamedTuple):
         calls: how many passes through a layer that is.
         xla_flags: what its user would add to XLA_FLAGS.
         tolerance: its relative distance from itself on `xla`. Both sides are in bf16.
+        checked_by: a step to run there in place of its own.
     """
 
     over: str | None
@@ -36,6 +38,7 @@ class Job(NamedTuple):
     calls: int = 1
     xla_flags: str = ""
     tolerance: float = 3e-2
+    checked_by: Callable[[Shape, str, PyTree, Batch], PyTree] | None = None
 
 
 def random_experts(shape: Shape, seed: int = 0, dtype: str = "bf16") -> Experts:
@@ -168,14 +171,20 @@ JOBS = {
     ("unrolled, training", 8192): Job(None, _layers, _deep, calls=LAYERS),
 }
 
-# The same micro-batches, through weights that are rounded once for all of them.
-SCHEME_JOBS = {(_SUMS, 8192): JOBS[_SUMS, 8192]} | {
-    (f"micro-batches in {scheme}", 8192): Job(
-        _SUMS,
-        _FLOAT32,
-        functools.partial(_accumulated, scheme=scheme),
-        calls=MICRO_BATCHES,
-        tolerance=tolerance,
+
+def _through(scheme: str, **check: Any) -> tuple[tuple[str, int], Job]:
+    step = functools.partial(_accumulated, scheme=scheme)
+    return (f"micro-batches in {scheme}", 8192), Job(
+        _SUMS, _FLOAT32, step, calls=MICRO_BATCHES, **check
     )
-    for scheme, tolerance in {"fp8_block": 5e-2, "fp8_channel": 5e-2, "int4_w4a16": 3e-2}.items()
-}
+
+
+# The same micro-batches, through weights that are rounded once for all of them. fp8 is held to the
+# gradients of the layer that rounds nothing.
+SCHEME_JOBS = dict(
+    [
+        ((_SUMS, 8192), JOBS[_SUMS, 8192]),
+        *(_through(name, tolerance=0.1, checked_by=_accumulated) for name in FP8_BACKWARD),
+        _through("int4_w4a16"),
+    ]
+)

@@ -3,7 +3,7 @@
     python -m benchmarks.trainers --out trainers.json
     python -m benchmarks.trainers --jobs fine-tuning --out fine_tuning.json
 
-Every job is first checked against itself on the `xla` backend.
+Every job is first checked against the `xla` backend.
 """
 
 import argparse
@@ -44,7 +44,7 @@ def work_of(key: Key, case: Case) -> Work:
 
     def reference(*widened: PyTree) -> PyTree:
         arguments = jax.tree.map(lambda array, like: array.astype(like.dtype), widened, types)
-        outputs = job.step(case.shape, "xla", *arguments)
+        outputs = (job.checked_by or job.step)(case.shape, "xla", *arguments)
         return jax.tree.map(lambda array: array.astype("float32"), outputs)
 
     step = functools.partial(job.step, case.shape, "auto")

@@ -2,7 +2,7 @@
 
 A stage holds the codes, and the scales and zero points that they need. A consumer dequantises a
 slab in its registers while the other one's wgmmas run, so the weights never exist unpacked in any
-memory. Making a consumer work a slab ahead of its own wgmmas is slower.
+memory. A consumer must finish its wgmmas before the next K step.
 """
 
 import abc
@@ -47,13 +47,15 @@ class MixedInputMainloop(Mainloop):
 
     def multiply(self, refs: GemmRefs, work: Work, stage: Scalar) -> AccOf:
         extents = self.extents(work)
+        # A slab's operand keeps its registers while its wgmmas run. Large tiles can spare one set.
+        running = int(self.slabs * self.config.height <= TALLEST_TILE)
 
         def issue(accs: list[Acc], step: Scalar, stage: Scalar, release: Release) -> list[Acc]:
             release()  # Its fence serves the gathered rows too.
             for line, slab in itertools.product(range(self.k_lines), range(self.slabs)):
                 a = lax.optimization_barrier(self.dequantize(refs, work, stage, line, slab))
                 if line or slab:
-                    wgmma.wait()  # With two slabs in flight, ptxas runs out of registers.
+                    wgmma.wait(running)
                 b = self.rows_operand(work, stage, line)
                 accs[slab] = wgmma.start(accs[slab], a, b, step + line, extents[slab])
             wgmma.wait()

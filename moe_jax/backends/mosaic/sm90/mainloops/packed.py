@@ -1,6 +1,7 @@
 """The forward pass on packed int8, int4 or fp4 weights, which lie as wgmma's A operand does."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -23,6 +24,7 @@ from moe_jax.quant.blocks import pad_to_blocks
 from moe_jax.quant.packing import TILE
 
 _PACKED_ROWS = TILE[0]  # The features whose codes are packed together.
+LONG_K = 4096  # With a shorter one, the deepest steps leave too few to overlap their loads.
 
 
 class PackedRefs(NamedTuple):
@@ -39,15 +41,19 @@ class PackedRefs(NamedTuple):
 class PackedMainloop(MixedInputMainloop):
     @property
     def k_lines(self) -> int:
-        """Short tiles go further at each step, since nothing overlaps its first unpacking."""
-        matrices, inputs = self.weights.quantized, self.weights.shape[3]
-        if self.config.height > 64:
-            return 1
-        if self.config.height > 32 or matrices.bits == 8:
-            return 2
-        groups_span_lines = SLAB < matrices.block[1] < inputs  # A step must not cut those.
-        counts = (4,) if groups_span_lines else (5, 4, 3)
-        return next((count for count in counts if pl.cdiv(inputs, SLAB) % count == 0), 2)
+        """As many as divide K and leave room for the ring."""
+        height, inputs = self.config.height, self.weights.shape[3]
+        if self.weights.quantized.bits == 8:
+            return 1 if height > 64 else 2
+        counts = (2,) if height > 64 else (4, 3) if height > 32 else (5, 4, 3)
+        return self.deepest((8, *counts) if height == 16 and inputs >= LONG_K else counts)
+
+    def deepest(self, counts: Sequence[int]) -> int:
+        """The first of these numbers of lines that divides K and cuts no group, or else 2."""
+        width, inputs = line_width(self.row_dtype), self.weights.shape[3]
+        group = self.weights.quantized.block[1]
+        unit = group // width if width < group < inputs else 1
+        return next((n for n in counts if pl.cdiv(inputs, width) % n == 0 == n % unit), 2)
 
     @property
     def depth(self) -> int:

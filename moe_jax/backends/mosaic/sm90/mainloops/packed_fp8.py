@@ -15,13 +15,12 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
-from jax.experimental import pallas as pl
 from jaxtyping import Array, Int
 
 from moe_jax.backends.mosaic.primitives.ptx import Scalar
 from moe_jax.backends.mosaic.primitives.smem import LINE, QUARTER
 from moe_jax.backends.mosaic.sm90.mainloop import AccOf, GemmRefs, by_row_buffer, read_by_row
-from moe_jax.backends.mosaic.sm90.mainloops.packed import PackedMainloop, PackedRefs
+from moe_jax.backends.mosaic.sm90.mainloops.packed import LONG_K, PackedMainloop, PackedRefs
 from moe_jax.backends.mosaic.sm90.mainloops.promotion import ByRow, as_unit, for_every_row
 from moe_jax.backends.mosaic.sm90.pipeline import Work
 from moe_jax.backends.mosaic.sm90.primitives import wgmma
@@ -55,12 +54,10 @@ class PackedFp8Mainloop(PackedMainloop):
 
     @property
     def k_lines(self) -> int:
-        matrices, inputs = self.weights.quantized, self.weights.shape[3]
-        if self.config.height > 64:
+        height, is_long = self.config.height, self.weights.shape[3] >= LONG_K
+        if height > 64:
             return 1
-        groups_span_lines = LINE < matrices.block[1] < inputs  # A step must not cut those.
-        is_deeper = self.config.height <= 32 and pl.cdiv(inputs, LINE) % 3 == 0
-        return 3 if is_deeper and not groups_span_lines else 2
+        return 2 if height > 32 else self.deepest((4, 3) if height == 16 and is_long else (3,))
 
     def format_refs(self) -> PackedRefs:
         return super().format_refs()._replace(row_scales_smem=by_row_buffer(self.config))
