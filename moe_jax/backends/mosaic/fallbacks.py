@@ -97,7 +97,8 @@ def transposed_blocks(
 
 
 def can_quantize_in_gemm(source: Float[Array, "M K"], weights: Weights) -> bool:
-    return not interpreting() and len(source) == 1 and quantize_rows.fits(weights, in_gemm=True)
+    is_one_token = len(source) == 1 and weights.needs_8_bit_rows
+    return is_one_token and not interpreting() and quantize_rows.fits(weights, in_gemm=True)
 
 
 def weighted_sum(
