@@ -4,7 +4,7 @@ A warp holds 16 of a fragment's 64 rows. Of every 8 columns, a thread holds two 
 rows, 8 apart.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax.experimental.mosaic.gpu as mgpu
@@ -15,7 +15,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import arith, vector
-from jaxtyping import Array, Float, Float32, Shaped
+from jaxtyping import Array, Float, Float32, Shaped, UInt8
 
 from moe_jax.backends.mosaic.primitives import ptx
 from moe_jax.backends.mosaic.primitives.ptx import SCALAR, WARP, WARPS, Ref, Scalar, div, rem
@@ -39,13 +39,6 @@ def values_of(fragment: Any) -> list[ir.Value]:
     """Inside `inline_mgpu`: all of a thread's values, register by register."""
     registers = fragment.registers.flat
     return [vector.extract(it, [], [i]) for it in registers for i in range(it.type.shape[0])]
-
-
-def in_pairs(values: Sequence[ir.Value], dtype: Any) -> Any:
-    """The reverse of `values_of`, for a [64, n] array."""
-    pair = ir.VectorType.get((2,), values[0].type)
-    pairs = [vector.from_elements(pair, values[i : i + 2]) for i in range(0, len(values), 2)]
-    return as_fragment(np.array(pairs, dtype=object), dtype)
 
 
 def load_along(window: Ref, axis: int) -> Shaped[Array, " n"]:
@@ -175,20 +168,42 @@ def reciprocal(values: Float32[Array, "64 n"]) -> Float32[Array, "64 n"]:
     """Of normal numbers. A division would spend four more instructions on denormals."""
     if interpreting():
         return 1 / values
+    return _each("rcp.approx.ftz.f32 $0, $1;", values, plgpu.Layout.WGMMA)
+
+
+def from_e4m3(codes: UInt8[Array, " 64"]) -> Float32[Array, " 64"]:
+    """For a vector along a fragment's rows. Pallas converts fp8 only in pairs."""
+    if interpreting():
+        return lax.bitcast_convert_type(codes, jnp.float8_e4m3fn).astype(jnp.float32)
+    text = """{
+        .reg .b16 low, high;
+        .reg .b32 halves;
+        mov.b32 {low, high}, $1;
+        cvt.rn.f16x2.e4m3x2 halves, low;
+        mov.b32 {low, high}, halves;
+        cvt.f32.f16 $0, low;
+    }"""
+    return _each(text, codes.astype(jnp.uint32), plgpu.Layout.WGMMA.reduce(1))
+
+
+def _each(text: str, values: Array, layout: Any) -> Float32[Array, "..."]:
+    """The float32 $0 that `text` makes of each 32-bit value, $1."""
 
     def emit(_: Any, values: Any) -> Any:
         i32, f32 = ir.IntegerType.get_signless(32), ir.F32Type.get()
-        text, words = (
-            "rcp.approx.ftz.f32 $0, $1;",
-            (arith.bitcast(i32, it) for it in values_of(values)),
-        )
-        new = [
-            arith.bitcast(f32, mgpu_utils.inline_ptx(text, it, result_types=i32)) for it in words
-        ]
-        return in_pairs(new, jnp.float32)
 
-    result = plgpu.ShapeDtypeStruct(values.shape, jnp.float32, plgpu.Layout.WGMMA)
-    return plgpu.inline_mgpu(arg_types=(plgpu.Layout.WGMMA,), return_type=result)(emit)(values)
+        def convert(value: ir.Value) -> ir.Value:
+            bits = mgpu_utils.inline_ptx(text, arith.bitcast(i32, value), result_types=i32)
+            return arith.bitcast(f32, bits)
+
+        registers = values.registers.copy()
+        for place, old in np.ndenumerate(values.registers):
+            new = [convert(vector.extract(old, [], [i])) for i in range(old.type.shape[0])]
+            registers[place] = vector.from_elements(ir.VectorType.get(old.type.shape, f32), new)
+        return fragmented_array(registers, values.layout, jnp.float32)
+
+    result = plgpu.ShapeDtypeStruct(values.shape, jnp.float32, layout)
+    return plgpu.inline_mgpu(arg_types=(layout,), return_type=result)(emit)(values)
 
 
 def smallest_float() -> float:

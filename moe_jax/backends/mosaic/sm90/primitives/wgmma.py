@@ -12,17 +12,18 @@ from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.mlir import ir
-from jax.extend.mlir.dialects import arith
+from jax.extend.mlir.dialects import arith, vector
 from jaxtyping import Array, Float
 
 from moe_jax.backends.mosaic.primitives import ptx
 from moe_jax.backends.mosaic.primitives.ptx import Ref, Scalar, ceil_div
 from moe_jax.backends.mosaic.primitives.smem import LINE, QUARTER, SLAB, line_address, line_bytes
-from moe_jax.backends.mosaic.sm90.primitives.fragments import Acc, in_pairs, values_of
+from moe_jax.backends.mosaic.sm90.primitives.fragments import Acc, as_fragment, values_of
 from moe_jax.compat import interpreting, llvm, mgpu_utils
 
 Tree = TypeVar("Tree")
@@ -239,7 +240,10 @@ def _inline(text: str, width: int, dtype: Any, inputs: list[Any], tied: list[Any
         has_side_effects=True,
         convergent=True,
     )
-    return in_pairs([llvm.extractvalue(element, outputs, [i]) for i in range(count)], dtype)
+    values = [llvm.extractvalue(element, outputs, [i]) for i in range(count)]
+    pair = ir.VectorType.get((2,), element)
+    pairs = [vector.from_elements(pair, values[i : i + 2]) for i in range(0, count, 2)]
+    return as_fragment(np.array(pairs, dtype=object), dtype)
 
 
 def _acc_type(width: int, dtype: Any) -> Any:
