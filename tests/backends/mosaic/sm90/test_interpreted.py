@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from jax.sharding import AbstractDevice, AbstractMesh
 
-from moe_jax import fused_moe, grouped_matmul, quantize
+from moe_jax import Experts, fused_moe, grouped_matmul, quantize
 from tests.adapters import by_merging, random_lora, with_lora_gradients
 from tests.backends.mosaic.outer import assert_is_outer, uneven_outer
 from tests.layers import (
@@ -115,6 +115,28 @@ def test_each_way_of_reading_quantised_weights(scheme, settings, tolerance):
     with interpreted():
         got = jax.device_get(with_dx(x, "mosaic"))
     assert_close(got, with_dx(in_float32(x), "reference"), tolerance)
+
+
+@pytest.mark.parametrize(
+    ("scheme", "settings", "inputs"),
+    [
+        ("int4_w4a16", {"group_size": 256, "zero_points": True}, 4096),
+        ("int4_w4a8", {"group_size": 64}, 744),
+    ],
+)
+def test_short_tiles_take_deep_steps_through_packed_weights(scheme, settings, inputs):
+    from moe_jax.backends.mosaic.steps import matmul
+
+    by_group = np.exp(normal(1, (72, inputs // 8), scale=0.5)).repeat(8, -1)
+    floats = (normal(0, (1, 72, inputs)) * by_group).astype("bfloat16")
+    matrices = jax.device_get(quantize(Experts(floats, floats.mT), scheme, **settings).w13)
+    rows = np.random.default_rng(2).choice([-1, 0.5, 0, 1], (3, inputs))  # Exact in fp8.
+    options = {"transpose_rhs": True, "dtype": np.dtype("bfloat16"), "precision": None}
+
+    with interpreted():
+        got = jax.device_get(matmul(rows.astype("bfloat16"), matrices, np.int32([0, 3]), **options))
+
+    assert_close(got, rows @ np.asarray(matrices.to_dense())[0].T, 5e-3)
 
 
 def test_one_token_shrinks_its_own_rows_for_its_adapter():

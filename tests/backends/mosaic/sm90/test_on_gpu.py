@@ -54,6 +54,9 @@ def test_real_widths(shape):
         ("fp8_channel", 8192, None),
         ("int8_block", 72, Tiling(rows=128)),
         ("int8_channel", 8200, None),
+        ("int4_w4a16", 4096, None),  # One token takes the deepest K steps.
+        ("nvfp4", 4096, None),
+        ("mxfp4_w4a8", 4096, None),
     ],
 )
 def test_a_token_gets_the_same_bits_in_any_batch(scheme, hidden, tiles):
