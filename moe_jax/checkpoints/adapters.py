@@ -44,7 +44,7 @@ class _Module(NamedTuple):
     Attributes:
         name: in PEFT's config. `stem` is that in its tensors' names.
         entry: "w13", "w2", "shared_w13" or "shared_w2".
-        expert: None if the pair is that of a stack.
+        expert: None if the pair is that of a stack, and 0 for the shared expert.
         half: 0 for the gate and 1 for up, if they are apart.
     """
 
@@ -89,8 +89,7 @@ def read_adapter(
     updates = collections.defaultdict(list)
     for module, (rank, scale) in zip(modules, sizes, strict=True):
         a, b = _read_pair(tensors, pairs[module], module, rank, spec, is_exchanged)
-        mark = family.interleaved
-        if module.expert is None and mark is not None and mark in module.name:
+        if family.interleaved is not None and family.interleaved in module.name:
             b = np.concatenate([b[:, 0::2], b[:, 1::2]], axis=1)
         updates[module.entry.startswith("shared")].append(_Update(module, a, b, scale))
     return Adapters(_lora(updates[False], "", spec), _lora(updates[True], "shared_", spec))

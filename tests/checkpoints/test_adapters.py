@@ -105,6 +105,21 @@ def test_the_tensors_are_written_as_peft_writes_them(name, tmp_path):
     assert all(config[key] == adapter.config[key] for key in ("r", "lora_alpha", "rank_pattern"))
 
 
+@pytest.mark.parametrize("form", ["{e}.{name}", "{name}s.{e}"])
+def test_interleaved_factors_mean_the_same_expert_by_expert(form, tmp_path):
+    adapter, experts = Adapter.named("interleaved"), "base_model.model.model.layers.1.mlp.experts"
+    stacks, adapter.tensors = adapter.tensors, {}
+    for name, stem in ("gate_up_proj", f"{experts}.base_layer"), ("down_proj", experts):
+        a, b = (stacks[f"{stem}.lora_{factor}.weight"] for factor in "AB")
+        for e in range(12):
+            module = f"{experts}.{form.format(e=e, name=name)}"
+            adapter.tensors[f"{module}.lora_A.weight"] = a[2 * e : 2 * e + 2]
+            adapter.tensors[f"{module}.lora_B.weight"] = b[:, e::12].copy()
+    assert_same_updates(
+        adapter.load(adapter.save(tmp_path)), adapter.load(ADAPTERS / "interleaved")
+    )
+
+
 def test_factors_are_written_in_the_logical_order(tmp_path):
     adapter = Adapter.named("stacks")
     layer = adapter.load(ADAPTERS / "stacks")
