@@ -1,6 +1,7 @@
 """The files that users name: finding them, reading JSON within limits, and writing them whole."""
 
 import contextlib
+import ctypes
 import errno
 import json
 import os
@@ -18,6 +19,7 @@ Name = str | os.PathLike[str]
 
 MAX_DEPTH = 32  # Of lists and objects. Python's own `repr` and `json` recurse through them.
 _STDOUT, _STDERR = 1, 2
+_handler_in_c = ctypes.PYFUNCTYPE(ctypes.c_size_t, ctypes.c_int)(("PyOS_getsig", ctypes.pythonapi))
 
 
 def user_path(name: Name) -> Path:
@@ -174,6 +176,17 @@ def _named(name: Name) -> Iterator[None]:
         raise named from error
 
 
+def _can_borrow(number: int) -> bool:
+    """Whether a signal's handler can be replaced, and put back afterwards.
+
+    `signal` does not see one that was set from C, as `jax.distributed` sets its own for `kill`.
+    """
+    if threading.current_thread() is not threading.main_thread():  # No other may set handlers.
+        return False
+    known = signal.getsignal(number)
+    return callable(known) or known == _handler_in_c(number)
+
+
 class _Killed(BaseException):
     pass
 
@@ -181,8 +194,7 @@ class _Killed(BaseException):
 @contextlib.contextmanager
 def _kill_unwinds() -> Iterator[None]:
     """Where `kill` would end the process at once, it does so when the block has cleaned up."""
-    is_main = threading.current_thread() is threading.main_thread()
-    if not is_main or signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
+    if not _can_borrow(signal.SIGTERM) or signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
         yield
         return
 
@@ -203,11 +215,10 @@ def _kill_unwinds() -> Iterator[None]:
 @contextlib.contextmanager
 def _signals_held() -> Iterator[None]:
     """Ctrl-C and `kill` act when the block has ended, so that they leave no draft behind."""
-    is_main = threading.current_thread() is threading.main_thread()  # No other may set handlers.
     held: list[int] = []
     handlers = {
         number: signal.signal(number, lambda number, _: held.append(number))
-        for number in (signal.SIGINT, signal.SIGTERM) * is_main
+        for number in filter(_can_borrow, (signal.SIGINT, signal.SIGTERM))
     }
     try:
         yield

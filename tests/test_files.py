@@ -107,6 +107,22 @@ runpy.run_path({files.__file__!r})["write_whole"]("file", b"new")  # Without imp
     assert contents()["file"] == left[-1] and sorted(contents().values()) == left
 
 
+def test_a_handler_that_a_library_set_from_c_outlives_a_write():
+    """As `jax.distributed` sets one, to notice a preemption."""
+    program = f"""
+import faulthandler, runpy, signal
+faulthandler.register(signal.SIGTERM)
+files = runpy.run_path({files.__file__!r})
+with files["new_folder"]("folder") as draft:
+    files["write_whole"](draft / "file", b"new")
+signal.raise_signal(signal.SIGTERM)
+"""
+
+    assert subprocess.run([sys.executable, "-c", program]).returncode == 0
+
+    assert contents("folder") == {"file": "new"}
+
+
 @pytest.mark.parametrize(("file_mode", "folder_mode"), [(0o444, 0o777), (0o666, 0o555)])
 def test_what_is_read_only_is_refused(file_mode, folder_mode):
     user = os.geteuid()
