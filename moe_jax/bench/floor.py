@@ -54,7 +54,7 @@ def _used_weight_bytes(case: Case) -> float:
 def _expert_bytes(case: Case) -> float:
     _, hidden, inner, _, _ = case.shape
     if not case.is_quantized:
-        return 3 * hidden * inner * 2
+        return 3 * hidden * inner * (4 if case.scheme == "fp32" else 2)
     rule = SCHEMES[case.scheme]
     scale_size = 1 if rule.codes in ("mxfp4", "nvfp4") else 2 if rule.is_packed else 4
     scales = sum(

@@ -93,6 +93,13 @@ def test_the_weights_to_read_are_the_bytes_that_quantize_makes(scheme):
     assert time * 3.0e6 == pytest.approx(sum(leaf.size * leaf.dtype.itemsize for leaf in leaves))
 
 
+@pytest.mark.parametrize(("dtype", "width"), [("bf16", 2), ("fp16", 2), ("fp32", 4)])
+def test_floats_to_read_have_their_own_width(dtype, width):
+    time = weight_read_microseconds(Case(parse_shape("384x256x9x2"), 1, dtype), H100)
+
+    assert time * 3.0e6 == pytest.approx(2 * 3 * 384 * 256 * width)
+
+
 @pytest.mark.parametrize(("scheme", "rate"), [("fp8_block", 1434e6), ("int4_w4a16", 717e6)])
 def test_only_w8a8_gets_the_8_bit_rate(scheme, rate):
     floor = floor_microseconds(Case(SHAPES["mixtral"], 8192, scheme), H100)
