@@ -1,1 +1,1 @@
-"""Reading one MoE layer from a Hugging Face safetensors checkpoint."""
+"""Reading and writing the MoE layers of Hugging Face checkpoints and PEFT adapters."""

@@ -49,9 +49,7 @@ def encode(part: np.ndarray | QuantizedArray, target: Target) -> dict[str, np.nd
 
 def can_join(entry: Entry, array: QuantizedArray) -> bool:
     """Whether gate and up, as one matrix, would keep their own scales."""
-    height = array.block[0]
-    is_aligned = not entry.interleaved and array.shape[-2] % height == 0
-    return not is_per_tensor(array.scheme) and (height == 1 or is_aligned)
+    return not is_per_tensor(array.scheme) and entry.keeps_halves_apart(array.block[0])
 
 
 def _plain(part: np.ndarray | QuantizedArray) -> dict[str, np.ndarray]:

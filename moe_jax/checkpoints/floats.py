@@ -63,6 +63,10 @@ class Entry:
         rows, *after = self.shape[axis + 1 :]
         return (*self.shape[:axis], 2 * rows // len(self.patterns), *after)
 
+    def keeps_halves_apart(self, height: int) -> bool:
+        """Whether, with gate and up as one matrix, no block of this height has rows of both."""
+        return height == 1 or (not self.interleaved and self.shape[-2] % height == 0)
+
 
 def check_floats(tensors: Tensors, entry: Entry) -> np.dtype:
     """From the headers alone, raise what `read_floats` would, or give its result's dtype."""

@@ -92,9 +92,8 @@ class StoredMatrix:
         return self.shape if span == "tensor" else (1, self.shape[1]) if span == "channel" else span
 
     def fits(self, name: str, shape: tuple[int, ...]) -> bool:
-        """Whether the tensor holds this shape for each matrix. Writers differ on axes of 1."""
-        found, wanted = self.tensors.shape(name), self._stored_shape(name, shape)
-        return [n for n in found if n != 1] == [n for n in wanted if n != 1]
+        """Whether the tensor holds this shape for each matrix."""
+        return self.tensors.fits(name, self._stored_shape(name, shape))
 
     def span_of_scales(self, claimed: Iterable[Span], usual: Iterable[Span] = ()) -> Span | None:
         """The first span that gives the scales their shape.

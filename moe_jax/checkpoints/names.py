@@ -69,6 +69,8 @@ EXPERT_NUMBER = re.compile(r"(\.experts\.(?:\w+s\.)?)([0-9]{1,9})\.")
 # What a quantised checkpoint may store in place of a matrix's "weight".
 CODE_FIELDS = ("weight_packed", "qweight", "blocks")
 
+_SHOWN = 4  # Names in an error.
+
 
 def sibling(name: str, field: str) -> str:
     """The name of a tensor that belongs to the matrix `name`, such as its "weight_scale".
@@ -184,6 +186,6 @@ def expand(patterns: Iterable[str], num_experts: int) -> list[str]:
     ]
 
 
-def listed(names: Collection[str], at_most: int = 4) -> str:
-    shown = ", ".join(list(names)[:at_most]) or "nothing"
-    return shown if len(names) <= at_most else f"{shown} and {len(names) - at_most} more"
+def listed(names: Collection[str]) -> str:
+    shown, others = ", ".join(list(names)[:_SHOWN]) or "nothing", len(names) - _SHOWN
+    return f"{shown} and {others} more" if others > 0 else shown

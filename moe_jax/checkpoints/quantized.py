@@ -234,9 +234,7 @@ def _lay_out(decoded: Decoded, encoding: Encoding) -> QuantizedArray:
 
 def _can_halve(encoding: Encoding, entry: Entry) -> bool:
     """Whether no block holds rows of both gate and up, unless it holds them all."""
-    height = encoding.block[0]
-    is_aligned = not entry.interleaved and entry.shape[-2] % height == 0
-    return height == 1 or is_per_tensor(encoding.scheme) or is_aligned
+    return is_per_tensor(encoding.scheme) or entry.keeps_halves_apart(encoding.block[0])
 
 
 def _halves(rows: np.ndarray, entry: Entry) -> list[np.ndarray]:

@@ -72,11 +72,11 @@ def choice(key: str, default: Any, meanings: Mapping[Any, T]) -> Reader[T]:
     return read
 
 
-def bound(*keys: str, default: float = 0.0) -> Reader[float | None]:
-    """A positive number, or None where the config has 0 or null for no bound."""
+def bound(*keys: str) -> Reader[float | None]:
+    """A positive number, or None where the config has 0, null or nothing for no bound."""
 
     def read(config: Config) -> float | None:
-        if (value := setting(*keys, default=default, null=0.0)(config)) < 0:
+        if (value := setting(*keys, default=0.0, null=0.0)(config)) < 0:
             raise ValueError(f"{config.path} has {keys[0]}={value}; it must not be negative.")
         return value or None
 

@@ -99,14 +99,18 @@ class Tensors:
         """Of a tensor that has passed `check`."""
         return np.dtype(_NUMPY_DTYPES[self.dtype(name)])
 
+    def fits(self, name: str, shape: tuple[int, ...]) -> bool:
+        """Whether it has this shape, but for axes of 1, on which writers differ."""
+        return [n for n in self.shape(name) if n != 1] == [n for n in shape if n != 1]
+
     def check(self, name: str, shape: tuple[int, ...], dtypes: tuple[str, ...]) -> None:
-        """Raise unless it has this shape and one of these dtypes. Writers differ on axes of 1."""
+        """Raise unless it fits this shape and has one of these dtypes."""
         if self.dtype(name) not in dtypes:
             raise ValueError(
                 f"{name} is stored as {self.dtype(name)}, but config.json needs "
                 f"{' or '.join(dtypes)}."
             )
-        if [n for n in self.shape(name) if n != 1] != [n for n in shape if n != 1]:
+        if not self.fits(name, shape):
             stored = reprlib.repr(self.shape(name))
             raise ValueError(f"{name} has shape {stored}, but config.json needs {shape}.")
         self._seen.add(name)

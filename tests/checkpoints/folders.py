@@ -15,6 +15,7 @@ from moe_jax.nn import MoE
 
 FIXTURES = Path(__file__).parent / "fixtures"
 QUANTIZED = Path(__file__).parent / "quantized"
+NAMES = sorted(folder.name for folder in FIXTURES.iterdir())
 INDEX = "model.safetensors.index.json"
 DTYPES = {
     "BF16": ml_dtypes.bfloat16,

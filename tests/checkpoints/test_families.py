@@ -8,13 +8,13 @@ from moe_jax.checkpoints.families import FAMILIES, REFUSED
 from moe_jax.nn import MoE, RouterState
 from tests.checkpoints.folders import (
     FIXTURES,
+    NAMES,
     Checkpoint,
     assert_same_layer,
     state_of,
     worst_token_error,
 )
 
-NAMES = sorted(folder.name for folder in FIXTURES.iterdir())
 WITH_TWO_LAYOUTS = [name for name in NAMES if (FIXTURES / name / "stacked.safetensors").exists()]
 OTHER_NAMES = {
     "deepseek_ref": "deepseek_v4",

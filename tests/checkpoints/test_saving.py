@@ -18,8 +18,8 @@ from moe_jax.nn.adapters import with_adapters
 from moe_jax.parallel import Placement
 from tests.checkpoints import hub
 from tests.checkpoints.folders import (
-    FIXTURES,
     INDEX,
+    NAMES,
     Checkpoint,
     contents,
     load_tensors,
@@ -27,7 +27,6 @@ from tests.checkpoints.folders import (
 )
 from tests.limits import disk_with_room_for
 
-NAMES = sorted(folder.name for folder in FIXTURES.iterdir())
 ROUTER, EXPERT = "model.layers.3.mlp.gate.weight", "model.layers.3.mlp.experts.7.up_proj.weight"
 LORA = LoRA(*(np.ones((12, *it), "f4") for it in [(1, 16), (2, 4, 1), (1, 4), (16, 1)]))
 
