@@ -6,7 +6,7 @@ import platform
 from typing import Any, NamedTuple
 
 from moe_jax.bench.cases import Case, Shape
-from moe_jax.bench.output import MAX_BYTES, Output
+from moe_jax.bench.output import MAX_BYTES
 from moe_jax.files import Name, read_json_object
 
 OURS = "moe-jax"
@@ -49,9 +49,6 @@ class Results:
             for (contender, case), found in self.measurements.items()
         ]
         return {"device": self.device, "versions": self.versions, "measurements": rows}
-
-    def save(self, path: Name) -> None:
-        Output(path, is_results).save(self.document())
 
     @classmethod
     def load(cls, path: Name) -> "Results":

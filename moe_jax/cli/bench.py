@@ -22,7 +22,7 @@ from moe_jax.bench.output import Output
 from moe_jax.bench.results import OURS, Measurement, Results, is_results, versions
 from moe_jax.bench.trial import Work
 from moe_jax.cli import ranks
-from moe_jax.cli.progress import measure_all, plain_table, time_cell
+from moe_jax.cli.progress import measure_all, plain_table, scratch_cell, time_cell
 
 _CPU_SHAPES = (parse_shape("256x128x16x2"),)
 _CPU_TOKENS = (16, 512)
@@ -103,5 +103,5 @@ def _figures(case: Case, found: Measurement, device: str) -> list[str]:
         f"{teraflops:.3f}" if teraflops < 1 else f"{teraflops:.1f}",
         "–" if floor is None else f"{floor / found.microseconds:.0%}",
         f"{found.error:.1e}",
-        "–" if found.scratch_bytes is None else f"{found.scratch_bytes / 1e6:.1f}",
+        scratch_cell(found),
     ]

@@ -41,6 +41,10 @@ def time_cell(found: Measurement) -> str:
     return f"{found.microseconds:.1f}"
 
 
+def scratch_cell(found: Measurement) -> str:
+    return "–" if found.scratch_bytes is None else f"{found.scratch_bytes / 1e6:.1f}"
+
+
 def measure_all(
     works: Mapping[Key, Work], label: Callable[[Key], str]
 ) -> Iterator[tuple[Key, Measurement, Future[Trial]]]:

@@ -12,7 +12,7 @@ from moe_jax.bench.options import positive
 from moe_jax.bench.ranks import expert_parallel_work, mesh_of_ranks
 from moe_jax.bench.results import OUT_OF_MEMORY, Measurement, Results
 from moe_jax.bench.trial import Work
-from moe_jax.cli.progress import plain_table, time_cell
+from moe_jax.cli.progress import plain_table, scratch_cell, time_cell
 from moe_jax.parallel import Dispatcher, LowLatency
 from moe_jax.parallel.layer import DISPATCHERS, as_dispatcher
 
@@ -67,5 +67,4 @@ def _with_headroom(dispatcher: Dispatcher, headroom: float | None) -> Dispatcher
 def _figures(found: Measurement) -> list[str]:
     if found.microseconds is None:
         return ["–", time_cell(found), "–", "–"]
-    scratch = "–" if found.scratch_bytes is None else f"{found.scratch_bytes / 1e6:.1f}"
-    return [str(found.config), time_cell(found), f"{found.error:.1e}", scratch]
+    return [str(found.config), time_cell(found), f"{found.error:.1e}", scratch_cell(found)]

@@ -1,3 +1,5 @@
+import json
+
 import numpy as np
 import pytest
 
@@ -58,8 +60,8 @@ def test_the_chart_shows_shares_of_the_floor_and_rings_our_losses():
 def test_the_script_draws_repeated_cases_once_and_needs_a_floor(tmp_path, capsys):
     chart = pytest.importorskip("benchmarks.chart", exc_type=ImportError)
     h100, other, out = (tmp_path / name for name in ("h100.json", "other.json", "chart.svg"))
-    results_on(H100).save(h100)
-    results_on("another card").save(other)
+    h100.write_text(json.dumps(results_on(H100).document()))
+    other.write_text(json.dumps(results_on("another card").document()))
 
     chart.main([str(h100), str(h100), "--out", str(out)])
     with pytest.raises(SystemExit, match="2"):
