@@ -18,7 +18,7 @@ from moe_jax.nn.state import Entries, Entry, with_casts
 from moe_jax.parallel.copies import move_experts, sources_of
 from moe_jax.parallel.layer import expert_parallel
 from moe_jax.quantization import dequantize, quantize
-from moe_jax.routing.placement import Placement
+from moe_jax.routing.placement import Placement, check_placement
 from moe_jax.routing.record import Routing
 from moe_jax.runner.fused import fused_moe
 from moe_jax.runner.tuned import TileSettings
@@ -113,8 +113,7 @@ class RoutedExperts(Dense):
         return {name: getattr(dense, name) for name in frozen}
 
     def moved(self, new: Placement | None) -> dict[str, Any]:
-        if not isinstance(new, Placement | None):
-            raise TypeError(f"placement must be a Placement or None, not {type(new).__name__}.")
+        check_placement("placement", new)
         if new is not None and len(new.copies) != self.num_experts:
             raise ValueError(
                 f"The placement is of {len(new.copies)} experts, but the layer has "

@@ -16,7 +16,7 @@ from jaxtyping import Array, Bool, Int, Shaped
 from moe_jax.parallel.axes import EXPERT_AXIS, find_axes
 from moe_jax.parallel.layout import experts_per_rank
 from moe_jax.plan import sum_dtype
-from moe_jax.routing.placement import Placement
+from moe_jax.routing.placement import Placement, check_placement
 from moe_jax.routing.sharding import AxisNames, axis_names, count_ways, reshard, splits_of
 
 Tree = TypeVar("Tree")
@@ -35,15 +35,16 @@ def move_experts(
 
     The shards pass once round the ring of ranks, and each rank keeps what it needs of them.
     """
+    check_placement("old", old)
+    check_placement("new", new)
     if old is None and new is None:
         return experts
     count = len((old or new).copies)  # type: ignore[union-attr]
     if new is not None and len(new.copies) != count:
         raise ValueError(f"The old placement is of {count} experts, the new of {len(new.copies)}.")
     _check_places(experts, count if old is None else len(old.physical_to_logical), mesh, axis)
-    sources = sources_of(old, new, count)
-    experts_per_rank(len(sources), count_ways(mesh, axis))
-    ranks = count_ways(mesh, axis)
+    sources, ranks = sources_of(old, new, count), count_ways(mesh, axis)
+    experts_per_rank(len(sources), ranks)
     ring = [(rank, (rank - 1) % ranks) for rank in range(ranks)]
     in_mesh_order = tuple(n for n in mesh.axis_names if n in axis_names(axis))  # As JAX demands.
 
@@ -63,12 +64,16 @@ def move_experts(
 
 @functools.partial(jax.jit, static_argnames=("mesh", "axis"))
 def sum_copies(
-    grads: Tree, placement: Placement, *, mesh: Mesh, axis: AxisNames = EXPERT_AXIS
+    grads: Tree, placement: Placement | None, *, mesh: Mesh, axis: AxisNames = EXPERT_AXIS
 ) -> Tree:
     """Give every copy of an expert the sum of its copies' gradients, so that they stay equal.
 
-    Only the experts that have copies travel, and there are at most P - E of them.
+    Only the experts that have copies travel, and there are at most P - E of them. None means the
+    logical experts in order, which have no copies.
     """
+    check_placement("placement", placement)
+    if placement is None:
+        return grads
     places, count = len(placement.physical_to_logical), len(placement.copies)
     _check_places(grads, places, mesh, axis)
     if places == count:

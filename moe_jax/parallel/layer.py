@@ -36,7 +36,7 @@ from moe_jax.parallel.weights import entry_specs
 from moe_jax.quantization import rounded_for_training
 from moe_jax.routing.balance import count_slots
 from moe_jax.routing.inputs import checked_routing
-from moe_jax.routing.placement import Placement
+from moe_jax.routing.placement import Placement, check_placement
 from moe_jax.routing.record import Routing, as_routing, checked_ids
 from moe_jax.routing.sharding import (
     AxisNames,
@@ -231,10 +231,9 @@ def _check_free(mesh: Mesh | AbstractMesh, axes: Axes) -> None:
 
 
 def _check_placement(placement: Placement | None, experts: Experts) -> None:
+    check_placement("placement", placement)
     if placement is None:
         return
-    if not isinstance(placement, Placement):
-        raise TypeError(f"placement must be a Placement, not {type(placement).__name__}.")
     if (places := len(placement.physical_to_logical)) != experts.w2.shape[0]:
         raise ValueError(
             f"The placement has {places} places, but there are {experts.w2.shape[0]} experts. "

@@ -1,9 +1,8 @@
 """Hash routing: a table picks each token's experts by its id in the vocabulary."""
 
-import jax.numpy as jnp
 from jaxtyping import Array, Int
 
-from moe_jax.routing.record import checked_ids, narrow_ids
+from moe_jax.routing.record import checked_ids, integer_ids
 from moe_jax.routing.sharding import like_leading
 
 
@@ -13,9 +12,7 @@ def look_up_experts(
     """Each token's row of the table. An id outside the vocabulary gets -1 in every slot."""
     if token_ids is None:
         raise ValueError(f"This layer routes by hash: pass token_ids of shape {token_shape}.")
-    token_ids = narrow_ids(token_ids)
-    if not jnp.issubdtype(token_ids.dtype, jnp.integer):
-        raise TypeError(f"token_ids are {token_ids.dtype}; they must be integers.")
+    token_ids = integer_ids(token_ids, "token_ids")
     if token_ids.shape != token_shape:
         raise ValueError(
             f"token_ids have shape {token_ids.shape}; they need one id per token: {token_shape}."

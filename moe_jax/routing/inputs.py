@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, Shaped
 
-from moe_jax.routing.record import Routing, as_routing, checked_ids, narrow_ids
+from moe_jax.routing.record import Routing, as_routing, checked_ids, integer_ids, narrow_ids
 from moe_jax.routing.sharding import reshard_like
 
 Mask = Bool[Array, "..."] | None
@@ -61,9 +61,7 @@ def slot_ids(
 
     They lie as the tokens do.
     """
-    ids, token_shape = narrow_ids(ids), jnp.shape(tokens)[:-1]
-    if not jnp.issubdtype(ids.dtype, jnp.integer):
-        raise TypeError(f"ids are {ids.dtype}; they must be integers.")
+    ids, token_shape = integer_ids(ids), jnp.shape(tokens)[:-1]
     if ids.ndim == 0 or ids.shape[:-1] != token_shape:
         raise ValueError(
             f"ids have shape {ids.shape}; they must be the tokens' shape {token_shape} and then k."

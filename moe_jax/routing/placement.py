@@ -13,7 +13,7 @@ from jaxtyping import Array, Float, Int
 
 from moe_jax.exporting import register_record
 from moe_jax.routing.queues import place_in_queue
-from moe_jax.routing.record import checked_ids, narrow_ids
+from moe_jax.routing.record import checked_ids, integer_ids
 from moe_jax.routing.sharding import replicated
 
 
@@ -59,7 +59,7 @@ class Placement:
     def to_physical(self, ids: Int[Array, "... k"], first: ArrayLike = 0) -> Int[Array, "... k"]:
         """Deal each expert's slots to its copies in turn, from copy `first`; -1 if skipped."""
         count = len(self.copies)
-        ids = checked_ids(narrow_ids(ids), count)
+        ids = checked_ids(integer_ids(ids), count)
         queues = replicated(ids)  # The turns span all devices.
         real = jnp.minimum(queues, count - 1)
         copy = (place_in_queue(queues, count) + first) % self.copies[real]
@@ -68,8 +68,22 @@ class Placement:
     def rank_loads(self, counts: Int[Array, " E"], num_ranks: int) -> Float[Array, " R"]:
         """The slots that each rank serves, if each expert's copies share its count evenly."""
         _check_ranks(len(self.physical_to_logical), num_ranks)
-        shares = replicated(jnp.asarray(counts, jnp.float32)) / self.copies.astype(jnp.float32)
+        loads = jnp.asarray(counts, jnp.float32)
+        if loads.shape != self.copies.shape:
+            raise ValueError(
+                f"counts have shape {loads.shape}; they need one entry per logical expert: "
+                f"{self.copies.shape}."
+            )
+        shares = replicated(loads) / self.copies.astype(jnp.float32)
         return shares[self.physical_to_logical].reshape(num_ranks, -1).sum(1)
+
+
+def check_placement(name: str, placement: Placement | None) -> None:
+    if not isinstance(placement, Placement | None):
+        raise TypeError(
+            f"{name} must be a Placement or None, not {type(placement).__name__}. "
+            "Placement.of makes one from the experts in its places."
+        )
 
 
 def rebalance(

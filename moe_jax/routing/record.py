@@ -50,6 +50,14 @@ def narrow_ids(ids: Any) -> Int[Array, "*slots"]:
     return jnp.asarray(jax.tree.map(narrow, ids))
 
 
+def integer_ids(ids: Any, name: str = "ids") -> Int[Array, "*slots"]:
+    """`narrow_ids`, which must give integers."""
+    ids = narrow_ids(ids)
+    if not jnp.issubdtype(ids.dtype, jnp.integer):
+        raise TypeError(f"{name} are {ids.dtype}; they must be integers.")
+    return ids
+
+
 def is_routed(ids: Int[Array, "*slots"], num_experts: int) -> Bool[Array, "*slots"]:
     """Which slots name a real expert."""
     return checked_ids(ids, num_experts) < num_experts

@@ -156,6 +156,8 @@ def test_counts_are_of_logical_experts():
         (lambda _: rebalance([1] * 8, 4, ranks_per_node=3), "do not fill nodes"),
         (lambda _: rebalance([1] * 8, 4, ranks_per_node=1, num_groups=2), "4 nodes in 2 whole"),
         (lambda _: rebalance([1] * 7, 4, 1, ranks_per_node=2), "7 experts cannot be shared"),
+        (lambda _: Placement.initial(4).rank_loads(np.ones((3, 4)), 2), r"\(3, 4\).*\(4,\)"),
+        (lambda _: Placement.initial(4).rank_loads([5], 2), r"\(1,\).*\(4,\)"),
         (lambda on: move_experts(np.zeros(6), Placement.initial(4), None, **on), "needs 4 experts"),
         (lambda on: sum_copies(np.zeros(4), Placement.initial(4, 2), **on), "needs 6 experts"),
         (
@@ -169,3 +171,22 @@ def test_counts_are_of_logical_experts():
 def test_bad_placements_are_named(call, message):
     with pytest.raises(ValueError, match=message):
         call({"mesh": make_mesh(expert=2)})
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda on: move_experts(np.zeros(8), None, PLACES, **on), "new must be a Placement"),
+        (lambda on: move_experts(np.zeros(12), PLACES, None, **on), "old must be a Placement"),
+        (lambda on: sum_copies(np.zeros(12), PLACES, **on), "placement must be a Placement"),
+        (lambda on: expert_parallel(*random_layer(), placement=PLACES, **on), "not list"),
+        (lambda _: Placement.initial(4).to_physical(np.ones((3, 2))), "ids are float32"),
+    ],
+)
+def test_arguments_of_the_wrong_type_are_named(call, message):
+    with pytest.raises(TypeError, match=message):
+        call({"mesh": make_mesh(expert=2)})
+
+
+def test_without_a_placement_there_are_no_copies_to_sum():
+    assert sum_copies(np.arange(4), None, mesh=make_mesh(expert=2)).tolist() == [0, 1, 2, 3]
