@@ -2,7 +2,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-import orbax.checkpoint
 import pytest
 from flax import nnx
 from jax.sharding import PartitionSpec as P
@@ -10,6 +9,7 @@ from jax.sharding import PartitionSpec as P
 from moe_jax import Activation
 from moe_jax.nn import QuantizedWeights
 from tests.nn.layers import EVERYTHING, abstract_layer, call, make_layer
+from tests.nn.storage import bits, through_orbax
 from tests.routing.oracle import normal, relative_error
 
 X = normal(8, 6, 16)
@@ -82,15 +82,10 @@ def test_the_optimizer_trains_the_router_and_leaves_the_experts_alone():
 def test_state_survives_orbax_bit_for_bit(scheme, options, tmp_path):
     layer = make_layer(**EVERYTHING).quantized(scheme, **options)
     empty = nnx.eval_shape(lambda e: e.quantized(scheme, **options), abstract_layer(**EVERYTHING))
-    graph, abstract = nnx.split(empty)
-    with orbax.checkpoint.StandardCheckpointer() as checkpointer:
-        checkpointer.save(tmp_path / "layer", nnx.state(layer))
-        checkpointer.wait_until_finished()
-        restored = nnx.merge(graph, checkpointer.restore(tmp_path / "layer", abstract))
+    restored = through_orbax(layer, empty, tmp_path / "layer")
 
     assert jax.tree.structure(restored.experts) == jax.tree.structure(layer.experts)
-    for leaves in zip(jax.tree.leaves(restored), jax.tree.leaves(layer), strict=True):
-        assert len({(leaf.dtype, leaf.shape, leaf.tobytes()) for leaf in leaves}) == 1
+    assert bits(restored) == bits(layer)
     assert jax.eval_shape(restored, X).shape == X.shape
 
 

@@ -16,6 +16,7 @@ from jax.sharding import PartitionSpec as P
 from moe_jax.nn import restore
 from tests.nn import released
 from tests.nn.layers import make_layer
+from tests.nn.storage import bits, save
 from tests.routing.oracle import relative_error
 
 
@@ -28,16 +29,6 @@ def abstract(name):
     """On the CPU, where the layers were saved."""
     layer = nnx.eval_shape(lambda: released.build(name))
     return placed(layer, SingleDeviceSharding(jax.devices("cpu")[0]))
-
-
-def save(path, tree):
-    with orbax.checkpoint.StandardCheckpointer() as checkpointer:
-        checkpointer.save(path, tree)
-    return path
-
-
-def bits(tree):
-    return [(a.dtype, a.shape, np.asarray(a).tobytes()) for a in jax.tree.leaves(tree)]
 
 
 @pytest.mark.parametrize("name", released.NAMES)

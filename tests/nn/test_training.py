@@ -5,7 +5,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-import orbax.checkpoint
 import pytest
 from flax import nnx
 from jax.sharding import AxisType, NamedSharding
@@ -14,6 +13,7 @@ from jax.sharding import PartitionSpec as P
 from moe_jax.nn import MoE, RouterState
 from moe_jax.routing.balance import update_selection_bias
 from tests.nn.layers import EVERYTHING, abstract_layer, call, make_layer
+from tests.nn.storage import bits, through_orbax
 from tests.routing.oracle import normal, relative_error
 
 X = normal(8, 6, 16)
@@ -79,14 +79,7 @@ def test_it_trains_and_only_the_update_rule_moves_the_selection_bias():
 )
 def test_state_survives_orbax_bit_for_bit(options, tmp_path):
     layer = make_layer(seed=1, **options)
-    graph, abstract = nnx.split(abstract_layer(**options))
-    with orbax.checkpoint.StandardCheckpointer() as checkpointer:
-        checkpointer.save(tmp_path / "layer", nnx.state(layer))
-        checkpointer.wait_until_finished()
-        restored = nnx.merge(graph, checkpointer.restore(tmp_path / "layer", abstract))
-
-    def bits(layer):
-        return [(a.dtype, a.shape, a.tobytes()) for a in jax.tree.leaves(layer)]
+    restored = through_orbax(layer, abstract_layer(**options), tmp_path / "layer")
 
     assert bits(restored) == bits(layer)
     token_ids = np.arange(48).reshape(8, 6)

@@ -8,18 +8,25 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
+import pytest
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from moe_jax import Routing, fused_moe
+from moe_jax.compat import HAS_MOSAIC
 from moe_jax.parallel import expert_parallel, expert_shardings
 from tests.layers import Layer, assert_close, normal, random_layer
 
 DISPATCHERS = ["standard", "normal", "prefill", "low_latency", "all_gather"]
 EXACT = 1e-5
+EXPLICIT, AUTO = AxisType.Explicit, AxisType.Auto
+CUBE = {"fsdp": 2, "expert": 2, "tensor": 2}
+FSDP = {"fsdp_axis": "fsdp"}
+
+needs_mosaic = pytest.mark.skipif(not HAS_MOSAIC, reason="the Mosaic kernels need jax 0.11.2")
 
 
-def make_mesh(kind=AxisType.Explicit, **sizes):
+def make_mesh(kind=EXPLICIT, **sizes):
     devices = jax.devices("cpu")[: math.prod(sizes.values())]
     return jax.make_mesh(tuple(sizes.values()), tuple(sizes), (kind,) * len(sizes), devices=devices)
 

@@ -5,7 +5,6 @@ import dataclasses
 import jax
 import numpy as np
 import pytest
-from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
 from moe_jax import expert_parallel, quantize
@@ -21,7 +20,11 @@ from moe_jax.parallel import (
 from tests.adapters import by_merging, random_lora, with_lora_gradients
 from tests.layers import assert_close, random_layer
 from tests.parallel.meshes import (
+    AUTO,
+    CUBE,
     EXACT,
+    EXPLICIT,
+    FSDP,
     awkward_layer,
     lay_out,
     make_mesh,
@@ -29,8 +32,6 @@ from tests.parallel.meshes import (
     on_one_device,
 )
 
-EXPLICIT, AUTO = AxisType.Explicit, AxisType.Auto
-CUBE, FSDP = {"fsdp": 2, "expert": 2, "tensor": 2}, {"fsdp_axis": "fsdp"}
 LAYER = awkward_layer(100)
 ADAPTERS = random_lora(LAYER.experts, 3, own=True, adapters=3)
 ADAPTER_IDS = np.random.default_rng(0).integers(-1, 4, 100, dtype=np.int32)

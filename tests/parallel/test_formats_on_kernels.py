@@ -6,11 +6,10 @@ import jax
 import pytest
 
 from moe_jax import expert_parallel, quantize
-from moe_jax.compat import HAS_MOSAIC
 from tests.layers import in_float32, random_layer
-from tests.parallel.meshes import make_mesh
+from tests.parallel.meshes import make_mesh, needs_mosaic
 
-pytestmark = pytest.mark.skipif(not HAS_MOSAIC, reason="the Mosaic kernels need jax 0.11.2")
+pytestmark = needs_mosaic
 
 
 @pytest.mark.parametrize(

@@ -6,14 +6,17 @@ import re
 
 import jax
 import pytest
-from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
 from moe_jax import expert_parallel, fused_moe
 from moe_jax.parallel import Normal
 from tests.layers import assert_close, random_layer
 from tests.parallel.meshes import (
+    AUTO,
+    CUBE,
     EXACT,
+    EXPLICIT,
+    FSDP,
     awkward_layer,
     collectives,
     lay_out,
@@ -24,16 +27,13 @@ from tests.parallel.meshes import (
 )
 from tests.stand_in import STAND_IN
 
-EXPLICIT, AUTO = AxisType.Explicit, AxisType.Auto
-FSDP = {"fsdp_axis": "fsdp"}
-
 
 @pytest.mark.parametrize(
     ("kind", "sizes", "axes", "options"),
     [
         (AUTO, {"fsdp": 8}, FSDP, {"backend": "xla"}),
         (EXPLICIT, {"fsdp": 2, "expert": 4}, FSDP, {"backend": STAND_IN}),
-        (AUTO, {"fsdp": 2, "expert": 2, "tensor": 2}, FSDP, {"dispatch": "prefill"}),
+        (AUTO, CUBE, FSDP, {"dispatch": "prefill"}),
         (EXPLICIT, {"expert": 4, "context": 2}, {"axis": ("context", "expert")}, {}),
         (AUTO, {"tensor": 8}, {"axis": None}, {"backend": STAND_IN}),
     ],
@@ -113,10 +113,10 @@ def test_under_a_scheme_only_the_codes_and_their_scales_are_gathered():
     mesh, layer = make_mesh(AUTO, fsdp=2, expert=4), mixed_precision()
     run = functools.partial(expert_parallel, mesh=mesh, scheme="int8_w8a16", **FSDP)
     found = lowered_collectives(jax.grad(loss_of(run, layer), 1), *layer[::2])
-    matrices = {
-        (kind, dtype) for kind, dtype, shape in found if "2x256x" in shape and "24" in shape
-    }
-    assert {dtype for kind, dtype in matrices if kind == "all_gather"} <= {"i8", "ui8"}
+    gathered = [(dtype, shape) for kind, dtype, shape in found if kind == "all_gather"]
+    # Both matrices in both passes: words of packed codes, and a scale for each row.
+    assert collections.Counter(dtype for dtype, _ in gathered) == {"ui32": 4, "f32": 4}
+    assert {shape for dtype, shape in gathered if dtype == "f32"} == {"2x2x1x256x", "2x1x24x"}
     assert {dtype for kind, dtype, _ in found if kind == "reduce_scatter"} == {"f32"}
 
 

@@ -12,7 +12,6 @@ import pytest
 from moe_jax import Backend, expert_parallel, fused_moe, quantize, register_backend
 from moe_jax.activation import Activation
 from moe_jax.backends.base import Load, Options
-from moe_jax.compat import HAS_MOSAIC
 from moe_jax.parallel import AllGather, Normal
 from moe_jax.plan import collect
 from moe_jax.quant.rows import quantize_in_groups
@@ -28,12 +27,11 @@ from tests.parallel.meshes import (
     awkward_layer,
     lay_out,
     make_mesh,
+    needs_mosaic,
     on_mesh,
     on_one_device,
     output_and_gradients,
 )
-
-needs_mosaic = pytest.mark.skipif(not HAS_MOSAIC, reason="the Mosaic kernels need jax 0.11.2")
 
 
 @dataclasses.dataclass(frozen=True)

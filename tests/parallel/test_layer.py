@@ -11,7 +11,6 @@ from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
 from moe_jax import Activation, Routing, fused_moe
-from moe_jax.compat import HAS_MOSAIC
 from moe_jax.parallel import AllGather, LowLatency, Normal, Prefill, Standard, expert_parallel
 from tests.layers import assert_close, random_layer
 from tests.parallel.meshes import (
@@ -22,6 +21,7 @@ from tests.parallel.meshes import (
     hard_routings,
     lay_out,
     make_mesh,
+    needs_mosaic,
     on_mesh,
     on_one_device,
 )
@@ -59,11 +59,8 @@ def test_output_and_gradients_are_those_of_one_device(dispatch, mesh):
     jax.tree.map(np.testing.assert_array_equal, *(compiled(lay_out(layer, mesh)) for _ in "ab"))
 
     gathered = re.findall(r"= (.*) all-gather(?:-start)?\(", compiled.as_text())
-    if dispatch in (
-        "standard",
-        "all_gather",
-    ):  # They need every token, [t, H] and [t, k], but no weights.
-        assert gathered or mesh.size == 1
+    if dispatch in ("standard", "all_gather"):
+        assert gathered  # They need every token, [t, H] and [t, k], but no weights.
         gathered = [shape for shape in gathered if not re.match(r"\w+\[\d+,(24|3)\]", shape)]
     assert not gathered
 
@@ -172,7 +169,7 @@ def test_scanned_and_checkpointed_layers_have_the_right_gradient():
     assert_close(actual, jax.jit(functools.partial(gradient, fused_moe))(*layer), EXACT)
 
 
-@pytest.mark.skipif(not HAS_MOSAIC, reason="the Mosaic backend needs a newer JAX")
+@needs_mosaic
 def test_the_mosaic_kernels_and_the_ragged_transport_lower_together_for_cuda():
     layer, mesh = random_layer(256, 128, 128, 8, dtype="bfloat16"), make_mesh(data=2, expert=4)
     run = functools.partial(

@@ -5,13 +5,15 @@ import functools
 import jax
 import numpy as np
 import pytest
-from jax.sharding import AxisType, NamedSharding
+from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from moe_jax import expert_parallel, fused_moe
 from tests.layers import assert_close
 from tests.parallel.meshes import (
+    AUTO,
     EXACT,
+    EXPLICIT,
     awkward_layer,
     collectives,
     lay_out,
@@ -21,7 +23,6 @@ from tests.parallel.meshes import (
 )
 from tests.stand_in import STAND_IN
 
-EXPLICIT, AUTO = AxisType.Explicit, AxisType.Auto
 LAYER = awkward_layer(64, inner=128)
 STAGES = jax.tree.map(lambda array: np.stack([array, array[::-1]]), LAYER)
 REFERENCE = functools.partial(fused_moe, backend="reference")

@@ -7,21 +7,20 @@ import math
 import jax
 import numpy as np
 import pytest
-from jax.sharding import AxisType, NamedSharding
+from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import moe_jax
 from moe_jax import Routing, parallel
 from tests.layers import assert_close, normal, random_layer
 from tests.nn.layers import EVERYTHING, make_layer
-from tests.parallel.meshes import EXACT
+from tests.parallel.meshes import AUTO, EXACT, EXPLICIT
 
 X, ROUTING, EXPERTS = random_layer((4, 8), 16, 8, 4, 2, bias=True)
 LOGITS, MASK = normal(8, (4, 8, 4)), normal(9, (4, 8)) > -1
 ROWS, SIZES = X.reshape(32, 16), np.int32([9, 0, 13, 7])
 PLACEMENT = parallel.Placement.initial(4, spare=4)
 REFERENCE = {"backend": "reference"}
-EXPLICIT, AUTO = AxisType.Explicit, AxisType.Auto
 
 
 def fused_moe(x, routing, experts):
@@ -156,7 +155,7 @@ def on_one_device(function):
     return jax.jit(function)(*CALLS[function])
 
 
-def check(function, kinds, seed, *, wrap=jax.jit):
+def check(function, kinds, seed):
     rng = np.random.default_rng([seed, *function.__name__.encode()])
     sizes = [(2, 4), (4, 2), (2, 2)][rng.integers(3)]
     mesh = jax.make_mesh(sizes, ("a", "b"), kinds, devices=jax.devices("cpu")[: math.prod(sizes)])
@@ -164,7 +163,7 @@ def check(function, kinds, seed, *, wrap=jax.jit):
 
     # JAX itself needs the context to differentiate on explicit axes.
     with jax.set_mesh(mesh) if function is losses or rng.integers(2) else contextlib.nullcontext():
-        actual = wrap(function)(*arguments)
+        actual = jax.jit(function)(*arguments)
 
     assert_close(actual, expected, EXACT)
     assert not jax.tree.leaves(actual)[0].sharding.is_fully_replicated

@@ -6,10 +6,8 @@ import flax.linen as linen
 import jax
 import numpy as np
 import optax
-import orbax.checkpoint
 import pytest
 from flax import nnx
-from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
 from moe_jax import MoE, dequantize
@@ -18,11 +16,18 @@ from moe_jax.parallel import Placement, sum_copies
 from tests.checkpoints.folders import FIXTURES, QUANTIZED
 from tests.layers import assert_close, normal
 from tests.nn.layers import EVERYTHING, call, make_layer
-from tests.parallel.meshes import EXACT, make_mesh, share_held
+from tests.nn.storage import save
+from tests.parallel.meshes import (
+    AUTO,
+    CUBE,
+    EXACT,
+    EXPLICIT,
+    FSDP,
+    make_mesh,
+    share_held,
+)
 from tests.parallel.test_flax import arrays_of, assert_same_state, training_step, twin_on
 
-EXPLICIT, AUTO = AxisType.Explicit, AxisType.Auto
-FSDP = {"fsdp_axis": "fsdp"}
 OPTIONS = EVERYTHING | {"backend": "reference"}
 X = normal(0, (8, 16))
 
@@ -30,7 +35,7 @@ kinds = pytest.mark.parametrize("kind", [EXPLICIT, AUTO], ids=["explicit", "auto
 
 
 def cube(kind):
-    return make_mesh(kind, fsdp=2, expert=2, tensor=2)
+    return make_mesh(kind, **CUBE)
 
 
 def wide_layer(mesh, scheme=None, rngs=None, **options):
@@ -129,8 +134,7 @@ def test_a_checkpoint_is_read_split(folder, number):
 
 def test_a_quantised_layer_is_restored_split_on_another_mesh(tmp_path):
     layer = make_layer().quantized("int8_channel")
-    with orbax.checkpoint.StandardCheckpointer() as checkpointer:
-        checkpointer.save(tmp_path / "layer", nnx.state(layer))
+    save(tmp_path / "layer", nnx.state(layer))
 
     def make():
         return MoE(16, 8, 6, 2, mesh=mesh, rngs=nnx.Rngs(0), **FSDP).quantized("int8_channel")

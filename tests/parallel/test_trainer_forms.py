@@ -7,29 +7,29 @@ import re
 import jax
 import numpy as np
 import pytest
-from jax.sharding import AxisType, NamedSharding
+from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from moe_jax import expert_parallel, fused_moe
-from moe_jax.compat import HAS_MOSAIC
 from moe_jax.experts import Prepared, map_matrices
 from moe_jax.parallel import Placement, move_experts, sum_copies
 from tests.layers import TOLERANCE, assert_close, experts_in_form, in_form, random_layer
 from tests.parallel.meshes import (
+    AUTO,
+    CUBE,
     EXACT,
+    EXPLICIT,
+    FSDP,
     awkward_layer,
     lay_out,
     make_mesh,
+    needs_mosaic,
     on_mesh,
     on_one_device,
     output_and_gradients,
     share_held,
 )
 from tests.stand_in import STAND_IN
-
-EXPLICIT, AUTO = AxisType.Explicit, AxisType.Auto
-CUBE = {"fsdp": 2, "expert": 2, "tensor": 2}
-FSDP = {"fsdp_axis": "fsdp"}
 
 
 def as_given(layer, form):
@@ -73,7 +73,7 @@ def test_prepared_weights_compute_with_the_copy_and_train_the_master(kind, dispa
     assert share_held([actual["w13"], actual["w2"]]) == 1 / 8
 
 
-@pytest.mark.skipif(not HAS_MOSAIC, reason="the Mosaic kernels need jax 0.11.2")
+@needs_mosaic
 def test_the_kernels_get_the_weights_with_no_transposed_or_joined_copy():
     mesh, layer = make_mesh(**CUBE), random_layer(16, 256, 256, 8, 2)
     layer = as_given(layer._replace(x=layer.x.astype("bfloat16")), "in_out pair")
