@@ -73,7 +73,7 @@ def with_adapters(original: Layer, adapters: Adapters) -> Layer:
 def mlps_of(layer: Any) -> list[tuple[Experts, Activation]]:
     """The routed experts and any shared one, each with its activation."""
     routed, shared = part_of(layer, RoutedExperts), part_of(layer, SharedExpert)
-    parts = [routed] if shared.shared_w2 is None else (routed, shared)
+    parts = [routed] if shared.shared_w13 is None else (routed, shared)
     return [(part.experts, part.nonlinearity) for part in parts]
 
 

@@ -4,7 +4,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-import orbax.checkpoint
 import pytest
 from flax import nnx
 
@@ -13,6 +12,7 @@ from moe_jax.nn import restore
 from moe_jax.parallel import Placement
 from tests.layers import assert_close, relative_error
 from tests.nn.layers import AND_THE_REST, EVERYTHING, abstract_layer, make_layer
+from tests.nn.storage import save
 from tests.nn.test_same_bits import traced_for
 from tests.routing.oracle import normal
 
@@ -104,6 +104,13 @@ def test_merging_keeps_the_output_and_leaves_the_released_state(options):
     assert_close(merged.w2[...][4], layer.w2[...][4] + update, 1e-6)
 
 
+def test_a_shared_expert_that_was_taken_out_gets_no_factors():
+    layer = abstract_layer(**QUICK)
+    layer.shared_w13 = None
+    assert shapes(nnx.eval_shape(lambda it: with_lora(it).merged(), layer)) == shapes(layer)
+    assert nnx.eval_shape(with_lora, layer).shared_lora_up_a is None
+
+
 def test_merging_into_quantised_experts_gives_floats_and_says_so():
     adapted = jax.jit(lambda layer: layer.quantized("int8_w8a16"))(trained(make_layer(**QUICK)))
 
@@ -138,8 +145,7 @@ def test_a_prepared_layer_gives_the_factors_gradients_in_float32():
 
 def test_the_factors_alone_can_be_saved_and_restored(tmp_path):
     adapted = trained(make_layer(**QUICK))
-    with orbax.checkpoint.StandardCheckpointer() as checkpointer:
-        checkpointer.save(tmp_path / "lora", nnx.state(adapted, nnx.LoRAParam))
+    save(tmp_path / "lora", nnx.state(adapted, nnx.LoRAParam))
 
     def target(rank):
         layer = nnx.eval_shape(lambda layer: with_lora(layer, rank), abstract_layer(**QUICK))
