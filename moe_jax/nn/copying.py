@@ -19,8 +19,9 @@ from moe_jax.runner.two_way import two_way
 
 Layer = TypeVar("Layer", bound=nnx.Module)
 
+MATRICES = ("w13", "w2", "shared_w13", "shared_w2")
 # The entries that `prepared` fills, each with the parameter that it is a cast of.
-CASTS = {f"{name}_cast": name for name in ("w13", "w2", "shared_w13", "shared_w2")}
+CASTS = {f"{name}_cast": name for name in MATRICES}
 # The entries that `with_lora` fills: the routed experts' and the shared expert's.
 LORA_PREFIXES = ("lora_", "shared_lora_")
 LORA = tuple(prefix + name for prefix in LORA_PREFIXES for name in FACTORS)

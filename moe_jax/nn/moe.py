@@ -22,7 +22,7 @@ from moe_jax.nn.routed import RoutedExperts
 from moe_jax.nn.router import Router
 from moe_jax.nn.shared import SharedExpert
 from moe_jax.nn.state import part_of
-from moe_jax.nn.variables import PreparedWeights, RouterState
+from moe_jax.nn.variables import RouterState
 from moe_jax.parallel.axes import EXPERT_AXIS, TENSOR_AXIS
 from moe_jax.parallel.dispatcher import Dispatcher
 from moe_jax.quantization import quantize
@@ -96,10 +96,10 @@ class MoE(nnx.Module):
     shared_b13: nnx.Param | None
     shared_b2: nnx.Param | None
     shared_gate: nnx.Param | None
-    w13_cast: PreparedWeights | None
-    w2_cast: PreparedWeights | None
-    shared_w13_cast: PreparedWeights | None
-    shared_w2_cast: PreparedWeights | None
+    w13_cast: nnx.Variable | None
+    w2_cast: nnx.Variable | None
+    shared_w13_cast: nnx.Variable | None
+    shared_w2_cast: nnx.Variable | None
 
     def __init__(
         self,

@@ -21,9 +21,8 @@ from moe_jax.files import Name, check_new_folder
 from moe_jax.lora import Adapters, count_adapters
 from moe_jax.nn import checks
 from moe_jax.nn.adapters import adapters_of
+from moe_jax.nn.copying import MATRICES
 from moe_jax.nn.moe import MoE
-
-_MATRICES = ("w13", "w2", "shared_w13", "shared_w2")
 
 
 def save_pretrained(
@@ -80,7 +79,7 @@ def save_adapter(
         if changed := [
             name
             for name, held in state.items()
-            if name not in _MATRICES and not is_unchanged(tensors, stored, name, held, as_cast=True)
+            if name not in MATRICES and not is_unchanged(tensors, stored, name, held, as_cast=True)
         ]:
             warnings.warn(
                 f"Layer {number} differs from the base in {', '.join(changed)}, which an adapter "

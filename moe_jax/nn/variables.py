@@ -24,6 +24,8 @@ class PreparedWeights(nnx.Variable):
 class QuantizedWeights(nnx.Variable):
     """Saved with the layer but not trained: a `QuantizedArray` of expert matrices.
 
+    The codes that `MoE.prepared` makes under a `scheme` are of this kind too.
+
     Flax takes a variable to hold one array. Where it puts a `PartitionSpec` or an abstract array in
     this one's place, each leaf gets its own, by the metadata `leaf_specs`.
     """

@@ -120,7 +120,7 @@ def plan_by_token(ranks: Int[Array, "T k"], axis: RankAxis) -> Route:
 
 
 def is_used(route: Route) -> Bool[Array, " inbox"]:
-    """Which rows arrive, by a route from `plan_by_rank`."""
+    """Which rows arrive, by a route from `plan_by_rank`. From `plan_by_token`, all do."""
     if route.onward is not None:
         return is_used(route.onward)
     places = jnp.arange(route.inbox_rows // count_ranks(route.axis), dtype=jnp.int32)
