@@ -19,6 +19,7 @@ from moe_jax.backends.abilities import LowRank, LowRankSteps, Shrink
 from moe_jax.backends.base import Order
 from moe_jax.lora import LoRA, Update, count_adapters, updates_of
 from moe_jax.plan import take_rows
+from moe_jax.runner.varying import vary_alike
 
 # Every row pays for every adapter, so past this sum of ranks the unfused path is the cheaper.
 MOST_RANKS = 512
@@ -81,7 +82,9 @@ class Adapter(NamedTuple):
 
         up = Update(outer(us[0], x, is_sorted=False), outer(ts[0], dh, is_sorted=True).mT)
         down = Update(outer(us[1], scaled, is_sorted=True), outer(ts[1], dy, is_sorted=False).mT)
-        return jax.vjp(_updates, self.lora)[1]((up, down))[0]
+        # In a `shard_map`, a kernel's results are not typed as varying, and cotangents must be.
+        lora, cotangents = vary_alike((self.lora, (up, down)))
+        return jax.vjp(_updates, lora)[1](cotangents)[0]
 
     def _shrink(
         self, source: Any, factor: Float[Array, "A E r K"], is_sorted: bool

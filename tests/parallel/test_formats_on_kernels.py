@@ -1,4 +1,4 @@
-"""Each dispatcher lowers together with the kernels for a quantised format."""
+"""Each dispatcher lowers together with the kernels for a quantised format, or for LoRA."""
 
 import functools
 
@@ -6,6 +6,7 @@ import jax
 import pytest
 
 from moe_jax import expert_parallel, quantize
+from tests.adapters import random_lora
 from tests.layers import in_float32, random_layer
 from tests.parallel.meshes import make_mesh, needs_mosaic
 
@@ -46,3 +47,15 @@ def test_fp8_training_lowers_between_dispatch_and_combine(dispatch, options):
     step = jax.jit(jax.grad(loss, (0, 1))).trace(x, in_float32(experts))
     program = step.lower(lowering_platforms=("cuda",)).as_text()
     assert "moe_dgrad_act_blockwise_mosaic_gpu" in program
+
+
+def test_lora_trains_on_the_kernels_between_dispatch_and_combine():
+    x, routing, experts = random_layer(8, 128, 128, 8, 2, dtype="bfloat16")
+    lora, mesh = random_lora(experts, 3, adapters=2), make_mesh(expert=2, data=2)
+
+    def loss(lora):
+        settings = {"lora": lora, "adapter_ids": routing.ids[:, 0], "backend": "mosaic"}
+        return expert_parallel(x, routing, experts, mesh=mesh, **settings).astype("float32").sum()
+
+    program = jax.jit(jax.grad(loss)).trace(lora).lower(lowering_platforms=("cuda",)).as_text()
+    assert "moe_shrink_mosaic_gpu" in program and "moe_wgrad_mosaic_gpu" in program

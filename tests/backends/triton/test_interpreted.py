@@ -169,6 +169,17 @@ def test_lora_joins_the_gemms(scheme, adapters):
     assert_close(got, with_lora_gradients(fused_moe, layer, lora, ids, backend="reference"), 1e-5)
 
 
+def test_loras_gradients_are_summed_over_a_mesh():
+    layer = random_layer(6, 24, 40, 2, 1)
+    lora = random_lora(layer.experts, 3)
+    mesh = jax.sharding.Mesh(jax.devices("cpu")[:2], ["data"])
+
+    with jax.set_mesh(mesh):
+        got = with_lora_gradients(fused_moe, layer, lora, backend="triton")
+
+    assert_close(got, with_lora_gradients(fused_moe, layer, lora, backend="reference"), 1e-5)
+
+
 def test_a_group_of_several_bands_between_rows_of_no_group():
     sizes = np.array([5, 25 * 128 + 3, 0, 9])
     lhs, rhs = normal(0, (sizes.sum() + 4, 8)), normal(1, (3, 8, 72))
