@@ -29,11 +29,11 @@ from moe_jax.lora import LoRA, check_lora, checked_adapter_ids
 from moe_jax.plan import check_row_count
 from moe_jax.quant.gradients import straight_through
 from moe_jax.quant.rows import QuantizedRows
-from moe_jax.quant.trained import TrainedArray, without_master
+from moe_jax.quant.trained import FP8_BACKWARD, TrainedArray, without_master
 from moe_jax.quantization import rounded_for_training
 from moe_jax.routing.record import Routing, as_routing, checked_ids
 from moe_jax.runner.fused_vjp import fused_layer, trains_through_codes
-from moe_jax.runner.kernel_call import warn_if_lowered_for_gpu
+from moe_jax.runner.kernel_call import reverse_mode_only, warn_if_lowered_for_gpu
 from moe_jax.runner.passes import Inputs
 from moe_jax.runner.registry import (
     Selected,
@@ -47,6 +47,10 @@ from moe_jax.runner.tuned import TileSettings, check_tiles, steps_for, usable_ti
 from moe_jax.runner.unfused import unfused_layer
 
 _PerToken = tuple[Array, Routing, Array | None, QuantizedRows | None]  # As in `Inputs`.
+_NO_FORWARD_MODE = (
+    "Training in fp8 rounds the gradient on its way back, and so has no forward-mode derivatives. "
+    "For those, leave out scheme= and pass dequantize(quantize(experts, scheme))."
+)
 
 
 def fused_moe(
@@ -179,8 +183,12 @@ def _on_device(
     inputs: Inputs, options: Options, selected: Selected, fuse: bool, tiles: TileSettings
 ) -> Array:
     """One device's tokens, on the best path that the backend has."""
-    (x, routing, experts), adapted = inputs[:3], (inputs.lora, inputs.adapter_ids)
     backend, gated = selected.backend, options.activation.gated
+    is_trained = isinstance(inputs.experts.w2, TrainedArray)
+    has_fused_slope = fuse and trains_through_codes(backend, inputs)
+    if is_trained and not has_fused_slope and inputs.experts.scheme in FP8_BACKWARD:
+        inputs = reverse_mode_only(inputs, _NO_FORWARD_MODE)
+    (x, routing, experts), adapted = inputs[:3], (inputs.lora, inputs.adapter_ids)
 
     def unfused() -> Array:
         parts = in_parts(experts, gated=gated)
@@ -191,7 +199,7 @@ def _on_device(
     if backend == REFERENCE:
         experts = in_standard_form(experts, gated=gated)
         return reference_layer(x, routing, experts, options, *adapted)
-    if isinstance(experts.w2, TrainedArray) and not trains_through_codes(backend, inputs):
+    if is_trained and not has_fused_slope:
         # The fused path gives the served bits, and the other the slope.
         codes = inputs._replace(experts=map_matrices(without_master, experts))
         frozen = jax.lax.stop_gradient(codes)

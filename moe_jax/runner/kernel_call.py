@@ -1,5 +1,6 @@
 """A kernel call under JAX's transforms, which cannot look into it."""
 
+import functools
 import warnings
 from collections.abc import Callable
 from typing import Any, NoReturn, TypeVar
@@ -13,6 +14,11 @@ from moe_jax.compat import varying_axes
 from moe_jax.runner.varying import vary_over
 
 Tree = TypeVar("Tree")
+
+_KERNELS_LACK = (
+    "This backend's kernels have no {}, only first-order reverse mode (jax.grad, jax.vjp). "
+    "Pass backend='xla' for those."
+)
 
 
 def call_kernels(
@@ -34,7 +40,7 @@ def call_kernels(
         return jax.lax.platform_dependent(*inputs, cuda=marked(kernels), default=marked(spare))
 
     guarded = jax.custom_jvp(lambda *inputs: _looping_under_vmap(run)(*inputs))
-    guarded.defjvp(lambda *_: _refuse("second derivatives"))
+    guarded.defjvp(lambda *_: _refuse(why=_KERNELS_LACK.format("second derivatives")))
     return guarded(*arguments)
 
 
@@ -60,9 +66,11 @@ def _looping_under_vmap(function: Callable[..., Any]) -> Callable[..., Any]:
     return wrapped
 
 
-def reverse_mode_only(tree: Tree) -> Tree:
-    """The identity, but forward mode through it fails with advice and not with JAX's own error."""
-    return jax.tree.map(_mark_tangent, tree)
+def reverse_mode_only(
+    tree: Tree, why: str = _KERNELS_LACK.format("forward-mode derivatives")
+) -> Tree:
+    """The identity, but forward mode through it fails with `why` and not with JAX's own error."""
+    return jax.tree.map(functools.partial(_mark_tangent, why), tree)
 
 
 def warn_if_lowered_for_gpu(indices: Array) -> Array:
@@ -79,11 +87,8 @@ def _warn_of_missing_kernels(_: Any, indices: Any) -> list[Any]:
     return [indices]
 
 
-def _refuse(what: str) -> NoReturn:
-    raise NotImplementedError(
-        f"This backend's kernels have no {what}, only first-order reverse mode (jax.grad, "
-        "jax.vjp). Pass backend='xla' for those."
-    )
+def _refuse(*_: Any, why: str) -> NoReturn:
+    raise NotImplementedError(why)
 
 
 _traced_off_gpu = Primitive("moe_jax_traced_off_gpu")
@@ -95,11 +100,11 @@ batching.defvectorized(_traced_off_gpu)
 
 # Reverse mode transposes this primitive away, so only forward mode ever gets to compile it.
 _tangent = Primitive("moe_jax_tangent")
-_tangent.def_abstract_eval(lambda aval: aval)
-_tangent.def_impl(lambda _: _refuse("forward-mode derivatives"))
-mlir.register_lowering(_tangent, lambda *_: _refuse("forward-mode derivatives"))
-ad.deflinear2(_tangent, lambda cotangent, _: [cotangent])
+_tangent.def_abstract_eval(lambda aval, *, why: aval)
+_tangent.def_impl(_refuse)
+mlir.register_lowering(_tangent, _refuse)
+ad.deflinear2(_tangent, lambda cotangent, _, *, why: [cotangent])
 batching.defvectorized(_tangent)
 
-_mark_tangent: Any = jax.custom_jvp(lambda array: array)
-_mark_tangent.defjvp(lambda primals, tangents: (primals[0], _tangent.bind(tangents[0])))
+_mark_tangent: Any = jax.custom_jvp(lambda why, array: array, nondiff_argnums=(0,))
+_mark_tangent.defjvp(lambda why, primals, tangents: (primals[0], _tangent.bind(*tangents, why=why)))

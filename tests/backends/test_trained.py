@@ -1,5 +1,7 @@
 """`scheme=` on float experts: the served forward pass, and gradients that pass through it."""
 
+import functools
+
 import jax
 import numpy as np
 import pytest
@@ -85,3 +87,17 @@ def test_bad_schemes_are_refused(quantized, scheme, message):
 
     with pytest.raises(ValueError, match=message):
         jax.eval_shape(call, *random_layer())
+
+
+@pytest.mark.parametrize("backend", ["xla", "reference"])
+def test_forward_mode_in_fp8_is_refused_with_a_way_out(backend):
+    x, routing, floats = random_layer(4, 16, 8, 2, 1)
+
+    def tangent(run):
+        return jax.jvp(lambda experts: run(experts, backend=backend), (floats,), (floats,))[1]
+
+    layer = functools.partial(fused_moe, x, routing)
+    with pytest.raises(NotImplementedError, match=r"no forward-mode.*dequantize\(quantize"):
+        tangent(functools.partial(layer, scheme="fp8_block"))
+    way_out = tangent(lambda it, **named: layer(dequantize(quantize(it, "fp8_block")), **named))
+    assert_close(way_out, tangent(layer), 0.1)
