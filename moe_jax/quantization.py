@@ -87,8 +87,9 @@ def _with_same_codes(scheme: str, has_options: bool, matrices: Matrices) -> Quan
         if old.is_packed and old != new and old == dataclasses.replace(new, operand=old.operand):
             return dataclasses.replace(matrices, scheme=scheme)
     raise TypeError(
-        "The experts are quantised already. To change scheme, `dequantize` first. Only mxfp4, and "
-        "int4 without zero points, pass to and from w4a8 as they are, with no options."
+        "The experts are quantised already. To change scheme, first call dequantize(experts) or "
+        "layer.dequantized(). Only mxfp4, and int4 without zero points, pass to and from w4a8 as "
+        "they are, with no options."
     )
 
 

@@ -48,6 +48,8 @@ class Folder:
         for folder, inner, files in os.walk(self.root):
             inner[:] = [name for name in inner if not name.startswith(".")]
             found += [Path(folder, name) for name in files]
+            for link in filter(Path.is_symlink, (Path(folder, name) for name in inner)):
+                warnings.warn(f"{link} is a link to a folder, and is left out.", stacklevel=2)
         return sorted(path.relative_to(self.root).as_posix() for path in found if path.is_file())
 
 

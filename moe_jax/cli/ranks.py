@@ -23,7 +23,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--ranks", type=positive, help="time expert_parallel over so many devices instead")
     add("--dispatchers", help=f"with --ranks; comma-separated: {', '.join(DISPATCHERS)}")
-    add("--headroom", type=float, help="with --ranks; default: 2")
+    add("--headroom", type=float, help="with --ranks, for all but low_latency; default: 2")
 
 
 def check_options(args: argparse.Namespace) -> None:

@@ -59,7 +59,7 @@ class NormalOutput(DispatchOutput):
         if not combine:
             raise ValueError(
                 "combine=False needs each slot's own answer, but the normal dispatcher sums them "
-                "before sending. Use 'prefill', 'low_latency' or 'standard'."
+                "before sending. Use 'prefill', 'low_latency', 'all_gather' or 'standard'."
             )
         return self.rows.shape[:-1]
 

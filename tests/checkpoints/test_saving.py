@@ -151,6 +151,16 @@ def test_other_copies_of_the_weights_are_left_out_aloud(layer, tmp_path):
     assert set(contents(tmp_path / "new")) == {"README.md", "config.json", "model.safetensors"}
 
 
+def test_a_link_to_a_folder_is_left_out_aloud(layer, tmp_path):
+    base = Checkpoint.named("deepseek_v3").save(tmp_path / "base")
+    (tmp_path / "templates").mkdir()
+    (tmp_path / "templates/chat.jinja").write_text("old")
+    (base / "templates").symlink_to(tmp_path / "templates")
+    with pytest.warns(UserWarning, match="templates is a link to a folder"):
+        save_pretrained({3: layer}, tmp_path / "new", base=base)
+    assert set(contents(tmp_path / "new")) == {"config.json", "model.safetensors"}
+
+
 def test_an_index_may_spell_one_shard_in_two_ways(layer, tmp_path):
     checkpoint = Checkpoint.named("deepseek_v3")
     base = checkpoint.save(tmp_path / "base", lambda name: "a.safetensors")
