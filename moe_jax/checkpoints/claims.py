@@ -7,9 +7,8 @@ from typing import Any, NoReturn
 from moe_jax.checkpoints.config import Config
 from moe_jax.checkpoints.limits import MAX_SIZE
 from moe_jax.checkpoints.matrix import Encoding, Layout, Span, StoredMatrix, ZeroPoints
-from moe_jax.quant.schemes import BLOCK_SIDE, SCHEMES, WHOLE_ROW
+from moe_jax.quant.schemes import BLOCK, SCHEMES, WHOLE_ROW
 
-BLOCK = (BLOCK_SIDE, BLOCK_SIDE)
 FP8_SCHEMES: Mapping[Span, str] = {
     "tensor": "fp8_tensor",
     "channel": "fp8_channel",

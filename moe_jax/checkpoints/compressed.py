@@ -5,10 +5,11 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from moe_jax.checkpoints import claims
-from moe_jax.checkpoints.claims import BLOCK, FP8_SCHEMES, FP8_SPANS, choice, refuse
+from moe_jax.checkpoints.claims import FP8_SCHEMES, FP8_SPANS, choice, refuse
 from moe_jax.checkpoints.config import Config
 from moe_jax.checkpoints.matrix import Encoding, Layout, Span, StoredMatrix, ZeroPoints
 from moe_jax.checkpoints.patterns import first_matches
+from moe_jax.quant.schemes import BLOCK
 
 _FORMATS = ("float", "int", "naive", "pack", "mxfp4-pack", "nvfp4-pack", "mxfp8")
 _MAX_RULES = 64  # That differ. Published files have one or two.

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 BLOCK_SIDE = 128
+BLOCK = (BLOCK_SIDE, BLOCK_SIDE)
 WHOLE_ROW = -1
 
 
@@ -72,7 +73,7 @@ def scale_block(
     if rule.span != "group":
         if group_size is not None:
             raise ValueError(f"{scheme} has one scale per {rule.span} and takes no group_size.")
-        spans = {"tensor": matrix_shape, "channel": (1, columns), "block": (BLOCK_SIDE,) * 2}
+        spans = {"tensor": matrix_shape, "channel": (1, columns), "block": BLOCK}
         return spans[rule.span]
     size = rule.group_sizes[0] if group_size is None else group_size
     if size not in rule.group_sizes:

@@ -11,10 +11,9 @@ from moe_jax.quant.array import NVFP4Array, QuantizedArray, codes_of, from_codes
 from moe_jax.quant.blocks import pad_to_blocks
 from moe_jax.quant.codes import finite_part, to_scaled_operand
 from moe_jax.quant.loop import map_stack
-from moe_jax.quant.schemes import BLOCK_SIDE
+from moe_jax.quant.schemes import BLOCK, BLOCK_SIDE
 
 FP8_BACKWARD = ("fp8_block", "fp8_channel")  # The schemes that are trained with an fp8 dgrad.
-_BLOCK = (BLOCK_SIDE, BLOCK_SIDE)
 
 
 @jax.tree_util.register_dataclass
@@ -86,7 +85,7 @@ def transposed(array: QuantizedArray) -> QuantizedArray:
     codes = pad_to_blocks(codes_of(array).view(jnp.uint8), (BLOCK_SIDE, 1))
     codes = codes.reshape(count, -1, inputs).mT.view(array.data.dtype)
     scales = jnp.moveaxis(array.scales, -2, 1).reshape(count, array.scales.shape[-2], -1)
-    return from_codes(codes, scales, None, "fp8_block", _BLOCK)
+    return from_codes(codes, scales, None, "fp8_block", BLOCK)
 
 
 def in_blocks(array: QuantizedArray) -> QuantizedArray:
@@ -98,8 +97,8 @@ def in_blocks(array: QuantizedArray) -> QuantizedArray:
         if matrices.ndim > 2:
             return map_stack(rounded_again, matrices)
         values = values_of(matrices, jnp.float32)
-        codes, scales = to_scaled_operand(values, _BLOCK, matrices.data.dtype)
-        return from_codes(codes, scales, None, "fp8_block", _BLOCK)
+        codes, scales = to_scaled_operand(values, BLOCK, matrices.data.dtype)
+        return from_codes(codes, scales, None, "fp8_block", BLOCK)
 
     return rounded_again(without_master(array))
 

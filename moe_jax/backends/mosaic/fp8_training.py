@@ -20,12 +20,11 @@ from moe_jax.backends.mosaic.sm90.kernels import wgrad_blockwise
 from moe_jax.plan import group_bounds, group_of, most_blocks
 from moe_jax.quant.array import ROW_ALIGNMENT, QuantizedArray, from_codes
 from moe_jax.quant.codes import SMALLEST_AMAX
-from moe_jax.quant.schemes import BLOCK_SIDE, scale_block
+from moe_jax.quant.schemes import BLOCK, BLOCK_SIDE, scale_block
 from moe_jax.quant.trained import TwoWayArray, with_transposed
 
 # For each expert. With fewer, wgrad waits for its results, and rounding costs more than it saves.
 FEWEST_ROWS = 1024
-_BLOCK = (BLOCK_SIDE, BLOCK_SIDE)
 
 
 def can_round(matrices: Float[Array, "E *parts N K"]) -> bool:
@@ -53,7 +52,7 @@ def two_way(matrices: Float[Array, "E *parts N K"], scheme: str) -> TwoWayArray:
     codes = codes.reshape(*stack, rows, width)
     straight = QuantizedArray(codes, own, None, None, scheme, (rows, columns), block)
     grid = scales[:, ::BLOCK_SIDE].reshape(len(matrices), layout.run, -1).mT
-    return with_transposed(straight, from_codes(turned, grid, None, "fp8_block", _BLOCK))
+    return with_transposed(straight, from_codes(turned, grid, None, "fp8_block", BLOCK))
 
 
 def wgrad_pays(order: Order) -> bool:

@@ -170,8 +170,7 @@ class MosaicSteps:
         if schedule.height > TALLEST:
             schedule = make_schedule(order.bounds, len(order.row_slots), TALLEST)
         rows = _gathered(source, order, weights.ravel())
-        if scatter.pays(order, hidden.shape[2], gathers_by_tma=True):
-            rows = fallbacks.sorted_copy(rows, order)
+        rows = _sorted_if_faster(rows, order, hidden.shape[2], by_tma=True)
         matrices = as_weights(w2, transpose=transpose)
         mainloop = make_mainloop(rows, matrices, schedule, source.dtype, low_rank=low_rank)
         return dgrad_act(mainloop, hidden, scales, options, keep_scaled)
@@ -190,8 +189,7 @@ class MosaicSteps:
         rounded, sizes = fallbacks.quantize_gradient(source, matrices)
         sizes = jnp.broadcast_to(sizes.reshape(len(weights), -1), weights.shape)
         rows = _gathered(source, order, weights.ravel())._replace(source=rounded)
-        if scatter.pays(order, hidden.h.shape[2], gathers_by_tma=False):
-            rows = fallbacks.sorted_copy(rows, order)
+        rows = _sorted_if_faster(rows, order, hidden.h.shape[2], by_tma=False)
         mainloop = make_mainloop(rows, matrices, schedule, source.dtype, activates=True)
         assert isinstance(mainloop, BlockwiseMainloop)
         by_row = take_rows(sizes.ravel(), order.row_slots)
@@ -209,9 +207,7 @@ class MosaicSteps:
             ids, experts = order.schedule.ids[None], len(order.bounds) - 1
             order = fallbacks.sort_slots(ids, experts, order.schedule.height)
             rows = take_rows(rows, order.row_slots)
-        other = _gathered(source, order)
-        if scatter.pays(order, rows.shape[1], gathers_by_tma=False):
-            other = fallbacks.sorted_copy(other, order)
+        other = _sorted_if_faster(_gathered(source, order), order, rows.shape[1], by_tma=False)
         return wgrad(rows, other, order.bounds, transpose, outs)
 
     def fp8_wgrad(
@@ -311,6 +307,11 @@ def _backwards_tiles(order: Order) -> tuple[Schedule | SlotSchedule, int | None]
 
 def _gathered(source: Array, order: Order, slot_weights: Array | None = None) -> Rows:
     return Rows(source, order.row_slots, slot_weights, Count(order.slot_rows.size))
+
+
+def _sorted_if_faster(rows: Rows, order: Order, outputs: int, *, by_tma: bool) -> Rows:
+    pays = scatter.pays(order, outputs, gathers_by_tma=by_tma)
+    return fallbacks.sorted_copy(rows, order) if pays else rows
 
 
 def _operand(

@@ -91,7 +91,7 @@ def sparse_sum(
 
         def add_next(_: Scalar, state: tuple[Scalar, list[Array]]) -> tuple[Scalar, list[Array]]:
             left, totals = state
-            slot = first + ptx.pure_asm("popc.b32 $0, $1;", (left ^ (left - 1)) >> 1)  # The lowest.
+            slot = first + ptx.count_bits((left ^ (left - 1)) >> 1)  # The lowest.
             row = refs.slot_rows_gmem[slot]
             loads = [
                 vectors.load(refs.answers_gmem, row, at, True, last_use=True) for at in columns
@@ -100,12 +100,12 @@ def sparse_sum(
             values = [it for words in loads for word in words for it in vectors.widen(word, dtype)]
             return left & (left - 1), [a + factor * b for a, b in zip(totals, values, strict=True)]
 
-        count, zeros = ptx.pure_asm("popc.b32 $0, $1;", choices), [jnp.float32(0)] * (8 * pieces)
+        count, zeros = ptx.count_bits(choices), [jnp.float32(0)] * (8 * pieces)
         _, totals = jax.lax.fori_loop(0, count, add_next, (choices, zeros))
 
         @ptx.when((token < tokens) & (count >= (0 if clears else 1)))
         def _store() -> None:
-            words = [vectors.narrow(totals[i : i + 2], dtype) for i in range(0, len(totals), 2)]
+            words = vectors.narrow(totals, dtype)
             for piece, at in enumerate(columns):
                 own = words[piece * vectors.WORDS : (piece + 1) * vectors.WORDS]
                 vectors.store(refs.out_gmem, token, at, True, own)
@@ -136,4 +136,4 @@ def _sum_words(
             jnp.where(flag, total + factor * value, total)
             for total, value in zip(totals, values, strict=True)
         ]
-    return [vectors.narrow(totals[i : i + 2], dtype) for i in range(0, len(totals), 2)]
+    return vectors.narrow(totals, dtype)

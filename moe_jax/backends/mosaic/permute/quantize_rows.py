@@ -45,9 +45,7 @@ class _Rule(NamedTuple):
 
 class _Vector(NamedTuple):
     column: Scalar
-    words: list[
-        Scalar
-    ]  # Four pairs of 16-bit floats or eight float32, or zeros past the array's edge.
+    words: list[Scalar]  # Four pairs of 16-bit floats or eight float32. Zeros past the edge.
 
 
 def fits(weights: Weights, *, in_gemm: bool = False) -> bool:
@@ -199,10 +197,9 @@ def _in_packed_order(early: Scalar, late: Scalar) -> list[Scalar]:
 
 def _encoder(source_dtype: jnp.dtype, code_dtype: jnp.dtype) -> str:
     """PTX for two codes, in the low half of $0: of the float $1 times the pair that follows it."""
-    kind = "bf16" if source_dtype == jnp.bfloat16 else "f16"
-    widen = f"mov.b32 {{x, y}}, $2; cvt.f32.{kind} a, x; cvt.f32.{kind} b, y;"
-    if source_dtype == jnp.float32:
-        widen = "mov.b32 a, $2; mov.b32 b, $3;"
+    widen = "mov.b32 a, $2; mov.b32 b, $3;"
+    if kind := ptx.TYPES.get(source_dtype.name):
+        widen = f"mov.b32 {{x, y}}, $2; cvt.f32.{kind} a, x; cvt.f32.{kind} b, y;"
     narrow = "cvt.rn.satfinite.e4m3x2.f32 x, b, a; cvt.u32.u16 $0, x;"
     if code_dtype == jnp.int8:
         narrow = "cvt.rni.s32.f32 a, a; cvt.rni.s32.f32 b, b; cvt.pack.sat.s8.s32.b32 $0, b, a, 0;"

@@ -252,12 +252,12 @@ def _assign_rows(refs: _SortRefs, first: Scalar, stop: Scalar, threads: int) -> 
     slot = first + ptx.thread_index()
     bucket = _bucket_of(refs.counting, slot)
     (peers,) = ptx.asm("match.any.sync.b32 $0, $1, -1;", bucket, results=1)
-    rank = _count_bits(peers & ptx.pure_asm("mov.u32 $0, %lanemask_lt;"))
+    rank = ptx.count_bits(peers & ptx.pure_asm("mov.u32 $0, %lanemask_lt;"))
 
     def take_row() -> Scalar:
         cursor = cursors_smem[0, bucket]
         ptx.asm("bar.warp.sync -1;")
-        cursors_smem[0, bucket] = cursor + _count_bits(peers)
+        cursors_smem[0, bucket] = cursor + ptx.count_bits(peers)
         return cursor + rank
 
     def one_warp(warp: Scalar, row: Scalar) -> Scalar:
@@ -280,7 +280,3 @@ def _running_sum(value: Scalar, start: Scalar) -> tuple[Scalar, Scalar]:
         total += jnp.where(lane >= distance, below, 0)
     (whole,) = ptx.asm("shfl.sync.idx.b32 $0, $1, 31, 31, -1;", total, results=1)
     return start + total - value, start + whole
-
-
-def _count_bits(mask: Scalar) -> Scalar:
-    return ptx.pure_asm("popc.b32 $0, $1;", mask)

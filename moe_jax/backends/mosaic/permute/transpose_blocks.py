@@ -80,10 +80,8 @@ def transpose_blocks(
     def kernel(refs: _Refs) -> None:
         left, block = in_bands(ptx.cta_index(), across, down, _BAND)
         thread = ptx.thread_index()
-        top, column = (
-            rem(thread, _LANES) * _ROWS,
-            left * BLOCK_SIDE + div(thread, _LANES) * _COLUMNS,
-        )
+        top = rem(thread, _LANES) * _ROWS
+        column = left * BLOCK_SIDE + div(thread, _LANES) * _COLUMNS
         rows = vectors.load_run(refs.places_gmem, block, top, True, _ROWS)
 
         @ptx.when(refs.places_gmem[block, 0] >= 0)
@@ -141,9 +139,8 @@ def _widener(dtype: jnp.dtype) -> str:
     elif dtype == jnp.float32:
         text += [f"mov.b32 v{i}, ${8 + i};" for i in range(_COLUMNS)]
     else:
-        kind = "bf16" if dtype == jnp.bfloat16 else "f16"
         text += [f"mov.b32 {{h{2 * i}, h{2 * i + 1}}}, ${8 + i};" for i in range(4)]
-        text += [f"cvt.f32.{kind} v{i}, h{i};" for i in range(_COLUMNS)]
+        text += [f"cvt.f32.{ptx.TYPES[dtype.name]} v{i}, h{i};" for i in range(_COLUMNS)]
     text += [f"fma.rn.f32 ${i}, v{i}, 0f00000000, v{i};" for i in range(_COLUMNS)]
     return "\n".join([*text, "}"])
 

@@ -26,6 +26,7 @@ WARPS = WARPGROUP // WARP
 Ref = Any  # A Pallas reference to global or shared memory, or to barriers.
 Scalar = Int[Array, ""]
 
+TYPES = {"bfloat16": "bf16", "float16": "f16", "float8_e4m3fn": "e4m3", "int8": "s8"}  # By dtype.
 SCALAR = plgpu.Layout.WG_SPLAT(())
 _INTEGER = plgpu.ShapeDtypeStruct((), jnp.int32, layout=SCALAR)
 
@@ -93,6 +94,11 @@ def shared_address(ref: Ref, transforms: tuple[Any, ...] = ()) -> Scalar:
 def thread_index() -> Scalar:
     """threadIdx.x"""
     return pure_asm("mov.u32 $0, %tid.x;")
+
+
+def warp_index() -> Scalar:
+    """Within the warpgroup."""
+    return rem(div(thread_index(), WARP), WARPS)
 
 
 def cta_index() -> Scalar:
@@ -173,6 +179,10 @@ def rem(a: Scalar, b: Scalar | int) -> Scalar:
 
 def ceil_div(a: Scalar, b: Scalar | int) -> Scalar:
     return div(a + b - 1, b)
+
+
+def count_bits(mask: Scalar) -> Scalar:
+    return pure_asm("popc.b32 $0, $1;", mask)
 
 
 def registers_of(scalars: Any) -> list[ir.Value]:

@@ -9,7 +9,14 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from moe_jax.backends.mosaic.primitives import ptx
-from moe_jax.backends.mosaic.primitives.ptx import WARP, WARPGROUP, WARPS, Ref, Scalar, TensorMap
+from moe_jax.backends.mosaic.primitives.ptx import (
+    WARPGROUP,
+    WARPS,
+    Ref,
+    Scalar,
+    TensorMap,
+    warp_index,
+)
 from moe_jax.backends.mosaic.primitives.smem import LINE, QUARTER, SLAB, SWIZZLE, line_address
 from moe_jax.compat import barrier_address, interpreting
 from moe_jax.routing.record import is_routed
@@ -56,7 +63,9 @@ def load(
         @leads {_copy(rank)}{hint} [$0], [${3 + rank}, {corner}], [$1]{policy};
     }}"""
     target = ptx.shared_address(target_smem, (SWIZZLE,) * swizzled)
-    ptx.asm(text, target, barrier_address(barriers, stage), _warp(), *starts, address_of=source)
+    ptx.asm(
+        text, target, barrier_address(barriers, stage), warp_index(), *starts, address_of=source
+    )
 
 
 def load_quarters(
@@ -78,7 +87,11 @@ def load_quarters(
         @leads mbarrier.expect_tx.relaxed.cta.shared::cta.b64 [$1], {math.prod(box[:-1]) * QUARTER};
         @leads {_copy(len(box))} [$0], [${3 + len(box)}, {_corner(box, 3)}], [$1];
     }}"""
-    operands = line_address(quarters_smem, stage, first), barrier_address(barriers, stage), _warp()
+    operands = (
+        line_address(quarters_smem, stage, first),
+        barrier_address(barriers, stage),
+        warp_index(),
+    )
     ptx.asm(text, *operands, *starts, address_of=TensorMap(source_gmem, box, QUARTER))
 
 
@@ -127,7 +140,7 @@ def load_rows(
     Each line is a copy of its own, which `barriers[stage]` awaits once the caller has arrived.
     Up to three lines after the last are overwritten. Any number is safe: TMA checks its bounds.
     """
-    first, most = _BATCH * _warp(), numbers_smem.shape[0]
+    first, most = _BATCH * warp_index(), numbers_smem.shape[0]
     passes = ptx.ceil_div(jnp.minimum(count, most) - first, _PASS)
     rows = ", ".join(f"row{i}" for i in range(_BATCH))
     text = ["{ .reg .pred p; .reg .b32 bytes, row<4>;", "elect.sync _|p, -1; @!p bra done;"]
@@ -203,7 +216,3 @@ def _load_by_indexing(source_gmem: Ref, index: Index, target_smem: Ref) -> None:
 
 def _copy(rank: int) -> str:
     return f"cp.async.bulk.tensor.{rank}d.shared::cluster.global.tile.mbarrier::complete_tx::bytes"
-
-
-def _warp() -> Scalar:
-    return ptx.rem(ptx.div(ptx.thread_index(), WARP), WARPS)

@@ -90,10 +90,11 @@ def widen(word: Scalar, dtype: jnp.dtype) -> list[Real]:
     return [half.astype(jnp.float32) for half in halves]
 
 
-def narrow(pair: list[Real], dtype: jnp.dtype) -> Scalar:
-    """The word that holds two floats, rounded to 16 bits."""
-    kind = "bf16" if dtype == jnp.bfloat16 else "f16"
-    return ptx.pure_asm(f"cvt.rn.{kind}x2.f32 $0, $1, $2;", to_bits(pair[1]), to_bits(pair[0]))
+def narrow(values: list[Real], dtype: jnp.dtype) -> list[Scalar]:
+    """The words that hold these floats in pairs, rounded to 16 bits."""
+    text = f"cvt.rn.{ptx.TYPES[dtype.name]}x2.f32 $0, $1, $2;"
+    pairs = zip(values[::2], values[1::2], strict=True)
+    return [ptx.pure_asm(text, to_bits(high), to_bits(low)) for low, high in pairs]
 
 
 def _locate(matrix_gmem: Ref, first: int) -> str:

@@ -178,10 +178,8 @@ class _LaneMap:
 
     def load(self, warp: Warp, ref: Ref, row: Scalar | int) -> list[Real]:
         """This lane's entries of a row. Padding gets some of the row's other entries."""
-        count, first = (
-            math.gcd(WIDEST_LOAD, self.run, self.group_size),
-            self.first_expert(warp.lane),
-        )
+        count = math.gcd(WIDEST_LOAD, self.run, self.group_size)
+        first = self.first_expert(warp.lane)
         columns = [jnp.minimum(first + i, self.experts - count) for i in range(0, self.run, count)]
         return [entry for column in columns for entry in warp.load(ref, row, column, count)]
 

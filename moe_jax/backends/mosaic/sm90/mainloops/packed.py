@@ -135,7 +135,7 @@ class PackedMainloop(MixedInputMainloop):
 
             codes, scales = values[:, start : start + columns], read(packed.scales_smem)
             if is_fp4(scheme):
-                scales = from_e4m3(scales) if scheme == "nvfp4" else _from_e8m0(scales)
+                scales = from_e4m3(scales) if scheme == "nvfp4" else float_with(scales)
                 scales = scales if on_scales == 1 else scales * on_scales
                 codes = codes if on_codes == 1 else codes * on_codes
             elif packed.zero_points_gmem is not None:
@@ -164,5 +164,6 @@ class PackedMainloop(MixedInputMainloop):
         )
 
 
-def _from_e8m0(exponents: Array) -> Array:
+def float_with(exponents: Array) -> Float[Array, " 64"]:
+    """The powers of two that have these biased exponents."""
     return lax.bitcast_convert_type(exponents.astype(jnp.uint32) << 23, jnp.float32)

@@ -20,7 +20,12 @@ from jaxtyping import Array, Int
 from moe_jax.backends.mosaic.primitives.ptx import Scalar
 from moe_jax.backends.mosaic.primitives.smem import LINE, QUARTER
 from moe_jax.backends.mosaic.sm90.mainloop import AccOf, GemmRefs, by_row_buffer, read_by_row
-from moe_jax.backends.mosaic.sm90.mainloops.packed import LONG_K, PackedMainloop, PackedRefs
+from moe_jax.backends.mosaic.sm90.mainloops.packed import (
+    LONG_K,
+    PackedMainloop,
+    PackedRefs,
+    float_with,
+)
 from moe_jax.backends.mosaic.sm90.mainloops.promotion import ByRow, as_unit, for_every_row
 from moe_jax.backends.mosaic.sm90.pipeline import Work
 from moe_jax.backends.mosaic.sm90.primitives import wgmma
@@ -84,7 +89,9 @@ class PackedFp8Mainloop(PackedMainloop):
 
         first = for_every_row(0, jnp.int32) if self.is_mxfp4 else for_every_row(1)
         sums = self.accumulators(), [first] * self.slabs
-        accs, units = work.pipe.ring.consume(self.k_steps(work.tile), stage, issue, sums, True)
+        accs, units = work.pipe.ring.consume(
+            self.k_steps(work.tile), stage, issue, sums, fence=True
+        )
         by_feature = list(map(_from_exponents, units)) if self.is_mxfp4 else units
 
         def scaled(rows: slice) -> list[Array]:
@@ -138,14 +145,10 @@ class PackedFp8Mainloop(PackedMainloop):
         for half in (0, 1):
             words_smem = self.words_of(refs, work, stage, 2 * line + half, slab)
             quarters += unpack_to_fp8(words_smem, binades[2 * half :][:2])
-        ratio = _float_with(jnp.maximum(_BIAS + unit - new, 0))
+        ratio = float_with(jnp.maximum(_BIAS + unit - new, 0))
         return [_Run(ratio, jnp.concatenate(quarters, axis=1), 0)], new
 
 
 def _from_exponents(units: Int[Array, " 64"]) -> ByRow:
-    factors = _float_with(jnp.maximum(units - (TOP_BINADE - UNSCALED), 0))
+    factors = float_with(jnp.maximum(units - (TOP_BINADE - UNSCALED), 0))
     return jnp.where(units >= _NAN, jnp.nan, factors)
-
-
-def _float_with(exponents: Int[Array, " 64"]) -> ByRow:
-    return lax.bitcast_convert_type(exponents << 23, jnp.float32)

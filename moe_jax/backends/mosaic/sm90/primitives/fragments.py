@@ -18,7 +18,7 @@ from jax.extend.mlir.dialects import arith, vector
 from jaxtyping import Array, Float, Float32, Shaped, UInt8
 
 from moe_jax.backends.mosaic.primitives import ptx
-from moe_jax.backends.mosaic.primitives.ptx import SCALAR, WARP, WARPS, Ref, Scalar, div, rem
+from moe_jax.backends.mosaic.primitives.ptx import SCALAR, WARPS, Ref, Scalar, rem
 from moe_jax.backends.mosaic.primitives.smem import LINE, SLAB, LineViews, line_address
 from moe_jax.compat import fragmented_array, interpreting, mgpu_utils
 
@@ -33,6 +33,11 @@ def as_fragment(pairs: np.ndarray, dtype: Any) -> Any:
     """Inside `inline_mgpu`: the [64, n] array of a thread's registers, by column, then by row."""
     shape = mgpu.WGMMA_LAYOUT.registers_shape((64, 4 * pairs.size))
     return fragmented_array(pairs.reshape(shape), mgpu.WGMMA_LAYOUT, dtype)
+
+
+def as_pair(word: ir.Value, dtype: Any) -> ir.Value:
+    """Inside `inline_mgpu`: the register whose two 16-bit floats have an integer's bits."""
+    return mgpu_utils.bitcast(word, ir.VectorType.get((2,), mgpu_utils.dtype_to_ir_type(dtype)))
 
 
 def values_of(fragment: Any) -> list[ir.Value]:
@@ -56,7 +61,7 @@ def load_by_warp(vector_of: Callable[[Scalar], Ref]) -> Float[Array, "64 n"]:
     if interpreting():
         vectors = [vector_of(jnp.int32(row))[...] for row in range(0, SLAB, WARP_ROWS)]
         return jnp.stack(vectors).repeat(WARP_ROWS, axis=0)
-    vector = load_along(vector_of(rem(div(ptx.thread_index(), WARP), WARPS) * WARP_ROWS), 1)
+    vector = load_along(vector_of(ptx.warp_index() * WARP_ROWS), 1)
     return broadcast(vector, (SLAB, len(vector)), 1)
 
 
@@ -119,10 +124,8 @@ def store_transposed_wide(
         return
     address, thread = line_address(lines.stores_smem, stage, first), ptx.thread_index()
     quad, column = (thread >> 2) & 7, 2 * (thread & 3)
-    row, apart = (
-        ((thread >> 1) & 16) | (2 * quad if is_interleaved else quad),
-        1 if is_interleaved else 8,
-    )
+    row = ((thread >> 1) & 16) | (2 * quad if is_interleaved else quad)
+    apart = 1 if is_interleaved else 8
     address += ((thread >> 6) & 1) * gap * LINE + column * LINE + (row & 3) * 4
     # For its two rows and its two columns. The swizzle sends a warp's 32 words to 32 banks.
     targets = [
@@ -160,8 +163,7 @@ def store_warp_sums(values: Float[Array, "64 n"], out_smem: Ref) -> None:
             vector.store(total, out, [warp, arith.addi(column, mgpu.c(8 * eighth, column.type))])
 
     store = plgpu.inline_mgpu(arg_types=(plgpu.Layout.WGMMA, plgpu.RefType(), SCALAR, SCALAR))
-    thread = ptx.thread_index()
-    store(emit)(values, out_smem, rem(div(thread, WARP), WARPS), 2 * rem(thread, 4))
+    store(emit)(values, out_smem, ptx.warp_index(), 2 * rem(ptx.thread_index(), 4))
 
 
 def reciprocal(values: Float32[Array, "64 n"]) -> Float32[Array, "64 n"]:

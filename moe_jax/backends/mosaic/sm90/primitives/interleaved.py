@@ -16,7 +16,7 @@ from jaxtyping import Array, Float
 from moe_jax.backends.mosaic.primitives import ptx
 from moe_jax.backends.mosaic.primitives.ptx import SCALAR, Scalar
 from moe_jax.backends.mosaic.primitives.smem import LINE, SLAB, LineViews, line_address
-from moe_jax.backends.mosaic.sm90.primitives.fragments import WARP_ROWS, as_fragment
+from moe_jax.backends.mosaic.sm90.primitives.fragments import WARP_ROWS, as_fragment, as_pair
 from moe_jax.compat import interpreting, mgpu_utils
 
 _HALVES = (0x5410, 0x7632)  # For `prmt`: the low halves of two words, and the high ones.
@@ -60,7 +60,6 @@ def load(lines: LineViews, stage: Scalar, first: Scalar | int, count: int) -> Fl
 
     def emit(_: Any, *places: Any) -> Any:
         i32, pairs = ir.IntegerType.get_signless(32), []
-        pair = ir.VectorType.get((2,), mgpu_utils.dtype_to_ir_type(dtype))
         for top in range(0, count * LINE, 8 * LINE):
             text = f"""{{
                 .reg .b32 a, b;
@@ -69,7 +68,7 @@ def load(lines: LineViews, stage: Scalar, first: Scalar | int, count: int) -> Fl
             }}"""
             settings: Any = {"result_types": [i32] * 2, "has_side_effects": True}
             words = mgpu_utils.inline_ptx(text, *ptx.registers_of(places), **settings)
-            pairs += [mgpu_utils.bitcast(word, pair) for word in words]
+            pairs += [as_pair(word, dtype) for word in words]
         return as_fragment(np.array(pairs, dtype=object), dtype)
 
     result = plgpu.ShapeDtypeStruct((SLAB, count), dtype, plgpu.Layout.WGMMA)

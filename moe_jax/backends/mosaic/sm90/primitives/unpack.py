@@ -19,7 +19,7 @@ from jaxtyping import Array, Float
 
 from moe_jax.backends.mosaic.primitives.ptx import Ref
 from moe_jax.backends.mosaic.primitives.smem import SLAB
-from moe_jax.backends.mosaic.sm90.primitives.fragments import as_fragment
+from moe_jax.backends.mosaic.sm90.primitives.fragments import as_fragment, as_pair
 from moe_jax.compat import interpreting, mgpu_utils
 from moe_jax.quant.codes import from_e2m1
 from moe_jax.quant.schemes import SCHEMES
@@ -124,10 +124,9 @@ def unpack_words(
 ) -> np.ndarray:
     """Inside `inline_mgpu`: a register for each pair of codes, from the lowest bits up."""
     i32 = ir.IntegerType.get_signless(32)
-    pair_type = ir.VectorType.get((2,), mgpu_utils.dtype_to_ir_type(dtype))
     texts = [f"{{ .reg .b32 a, b; {rule.ptx(shift)} }}" for shift in range(0, 16, bits)]
     pairs = [
-        mgpu_utils.bitcast(mgpu_utils.inline_ptx(text, word, result_types=i32), pair_type)
+        as_pair(mgpu_utils.inline_ptx(text, word, result_types=i32), dtype)
         for word in words
         for text in texts
     ]

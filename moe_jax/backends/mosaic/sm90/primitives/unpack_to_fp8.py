@@ -16,7 +16,7 @@ from jaxtyping import Array, Int
 
 from moe_jax.backends.mosaic.primitives.ptx import Ref
 from moe_jax.backends.mosaic.primitives.smem import SLAB
-from moe_jax.backends.mosaic.sm90.primitives.fragments import as_fragment, values_of
+from moe_jax.backends.mosaic.sm90.primitives.fragments import as_fragment, as_pair, values_of
 from moe_jax.backends.mosaic.sm90.primitives.unpack import codes_by_indexing
 from moe_jax.compat import interpreting, mgpu_utils
 from moe_jax.quant.codes import from_e2m1
@@ -60,7 +60,7 @@ def unpack_to_fp8(words_smem: Ref, binades: Sequence[Int[Array, " 64"]]) -> list
         return _by_indexing(words_smem[...], binades)
 
     def emit(_: Any, loaded: Any, binades: list[Any]) -> list[Any]:
-        i32, pair = ir.IntegerType.get_signless(32), ir.VectorType.get((2,), ir.BF16Type.get())
+        i32 = ir.IntegerType.get_signless(32)
         words, operands = values_of(loaded), []
         for across in (0, 1):
             extras = [[it] for it in values_of(binades[across])] if binades else [[], []]
@@ -69,7 +69,7 @@ def unpack_to_fp8(words_smem: Ref, binades: Sequence[Int[Array, " 64"]]) -> list
                 mgpu_utils.inline_ptx(text, word, *extra, result_types=[i32] * 2)
                 for word, extra in zip(words[across::2], extras, strict=True)
             ]
-            pairs = [mgpu_utils.bitcast(row[half], pair) for half in (0, 1) for row in by_row]
+            pairs = [as_pair(row[half], jnp.bfloat16) for half in (0, 1) for row in by_row]
             operands.append(as_fragment(np.array(pairs, dtype=object), jnp.bfloat16))
         return operands
 

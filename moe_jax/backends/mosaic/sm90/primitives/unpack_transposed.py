@@ -13,7 +13,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
 from moe_jax.backends.mosaic.primitives import ptx
-from moe_jax.backends.mosaic.primitives.ptx import WARP, WARPS, Ref, Scalar, div, rem
+from moe_jax.backends.mosaic.primitives.ptx import WARP, Ref, Scalar, div, rem
 from moe_jax.backends.mosaic.primitives.smem import LINE, SLAB, SWIZZLE
 from moe_jax.backends.mosaic.sm90.primitives import interleaved
 from moe_jax.backends.mosaic.sm90.primitives.fragments import as_fragment
@@ -86,11 +86,10 @@ def _unpack(words: list[Scalar], bits: int, scheme: str, dtype: jnp.dtype) -> Ar
         return as_fragment(pairs, dtype)
 
     result = plgpu.ShapeDtypeStruct((SLAB, SLAB), dtype, plgpu.Layout.WGMMA)
-    return plgpu.inline_mgpu(arg_types=([ptx.SCALAR] * len(words),), return_type=result)(emit)(
-        words
-    )
+    run = plgpu.inline_mgpu(arg_types=([ptx.SCALAR] * len(words),), return_type=result)(emit)
+    return run(words)
 
 
 def _place() -> tuple[Scalar, Scalar]:
     """The thread's warp in its warpgroup, and its lane."""
-    return rem(div(ptx.thread_index(), WARP), WARPS), rem(ptx.thread_index(), WARP)
+    return ptx.warp_index(), rem(ptx.thread_index(), WARP)

@@ -35,7 +35,6 @@ WIDTH_STEP = 8
 # are given later. So a wider accumulator is split at a column, except in wgrad's smaller CTA.
 _WIDEST, _SPLIT = 192, 128
 LIFT = 32 * 255**2  # More than any line of int8 products can fall below zero: 128·128·127.
-_TYPES = {"bfloat16": "bf16", "float16": "f16", "float8_e4m3fn": "e4m3", "int8": "s8"}
 
 
 class Operand(NamedTuple):
@@ -161,7 +160,7 @@ def finish(started: Tree) -> Tree:
 def _text(width: int, a: Left, b: Operand, widths: Sequence[int] | None, lifts: bool) -> str:
     """PTX that gives the accumulator. Its inputs are b, the step, the choice, a and the ones."""
     b_address, step, choice, *a_registers = (f"${width // 2 + i}" for i in range(3 + 16))
-    kind, count = _TYPES[b.lines_smem.dtype.name], line_bytes(b.lines_smem) // QUARTER
+    kind, count = ptx.TYPES[b.lines_smem.dtype.name], line_bytes(b.lines_smem) // QUARTER
     text = ["{ .reg .pred adds; .reg .b32 low; .reg .b64 a<4>, b<4>;"]
     text += [f"setp.ne.b32 adds, {step}, 0;", *_descriptors("b", b_address, b)]
     if isinstance(a, Operand):
