@@ -1,7 +1,7 @@
 """Time moe_jax and its peers on one card in one run, save the results, and print the ratios.
 
 pip download --no-deps sglang==1.0.1
-pip install --no-deps humming-kernels==0.1.21.post1
+pip install humming-kernels==0.1.21.post1
 python -m benchmarks.compare --sglang-wheel sglang-1.0.1-*.whl --sections all --out results
 python -m benchmarks.compare --sections backward int4 --out results
 python -m benchmarks.compare --schemes int4,mxfp4 --shapes olmoe --out weight_only.json
@@ -106,7 +106,7 @@ def _files(args: argparse.Namespace) -> Files:
     if SGLANG in names and args.sglang_wheel is None:
         raise ValueError("sglang needs --sglang-wheel: pip download --no-deps sglang==1.0.1")
     if HUMMING in names and not has_humming():
-        raise ValueError("humming needs: pip install --no-deps humming-kernels==0.1.21.post1")
+        raise ValueError("humming needs: pip install humming-kernels==0.1.21.post1")
     return files
 
 

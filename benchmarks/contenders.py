@@ -7,6 +7,7 @@ from typing import NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
+from jaxtyping import PyTree
 
 from benchmarks.peers.sglang.wheel import VERSION
 from moe_jax.bench.cases import Case
@@ -62,6 +63,21 @@ class JaxContender:
 
     def use_device(self) -> None:
         float(jnp.ones(()) + 1)
+
+
+def in_own_dtypes(
+    step: Callable[[PyTree, PyTree], PyTree],
+    weights: Callable[[], PyTree],
+    batches: Callable[[], Sequence[PyTree]],
+) -> Callable[[PyTree, PyTree], PyTree]:
+    """`step` as a `Work`'s reference, on its arguments as they were before they were widened."""
+
+    def reference(*widened: PyTree) -> PyTree:
+        types = jax.eval_shape(lambda: (weights(), batches()[0]))
+        arguments = jax.tree.map(lambda array, like: array.astype(like.dtype), widened, types)
+        return jax.tree.map(lambda array: array.astype("float32"), step(*arguments))
+
+    return reference
 
 
 class Settings(NamedTuple):

@@ -8,15 +8,11 @@ must be those of `fused_moe` on the ids modulo L.
 """
 
 import argparse
-import collections
 import contextlib
 import dataclasses
 import functools
 import os
-import pathlib
-import re
 import sys
-import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 from unittest import mock
@@ -26,15 +22,15 @@ import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
 from benchmarks import turns
-from benchmarks.contenders import JaxContender
+from benchmarks.contenders import JaxContender, in_own_dtypes
 from benchmarks.markdown import markdown_table
+from benchmarks.profiles import Profiled
 from moe_jax import Activation, Experts, Routing, fused_moe
 from moe_jax.backends.base import Options
 from moe_jax.bench.cases import Case, parse_shape
 from moe_jax.bench.layer import Layer, fused_moe_work, with_gradients
 from moe_jax.bench.options import token_count
 from moe_jax.bench.output import end_on_ctrl_c, has_keys, output_argument
-from moe_jax.bench.results import Measurement
 from moe_jax.bench.trial import Work
 from moe_jax.parallel import Normal, Prefill
 from moe_jax.parallel.dispatcher import HEADROOM
@@ -45,7 +41,6 @@ SHAPES = ("qwen3-30b", "olmoe", "deepseek-v3-ep8")
 DISPATCHERS = {"normal": Normal, "prefill": Prefill}
 # Each with whether the gradients are timed too.
 JOBS = [(BARE, False), ("normal", False), (BARE, True), ("normal", True), ("prefill", True)]
-_PROFILED_CALLS = 5
 
 
 @contextlib.contextmanager
@@ -86,10 +81,8 @@ def work_of(name: str, headroom: float, backend: str, case: Case) -> Work:
     )
 
     def on_rank(x: Array, routing: Routing, experts: Experts) -> Array:
-        dispatcher, options = (
-            DISPATCHERS[name](headroom=headroom),
-            Options(Activation(), False, True),
-        )
+        dispatcher = DISPATCHERS[name](headroom=headroom)
+        options = Options(Activation(), False, True)
         settings = Settings(dispatcher, AXIS, 1, options, True, backend)
         return layer_on_rank(x, routing, experts, settings)[0]
 
@@ -97,12 +90,8 @@ def work_of(name: str, headroom: float, backend: str, case: Case) -> Work:
         with mirrored(count // RANKS):
             return with_gradients(layer, experts, batch)
 
-    def bare_in_bf16(*widened: PyTree) -> PyTree:
-        types = jax.eval_shape(lambda: (own.weights(), whole.batches()[0]))
-        arguments = jax.tree.map(lambda array, like: array.astype(like.dtype), widened, types)
-        outputs = with_gradients(functools.partial(_bare, backend), *arguments)
-        return jax.tree.map(lambda array: array.astype("float32"), outputs)
-
+    by_kernels = functools.partial(with_gradients, functools.partial(_bare, backend))
+    bare_in_bf16 = in_own_dtypes(by_kernels, own.weights, whole.batches)
     by_reference = functools.partial(with_gradients, functools.partial(_bare, "reference"))
     return own._replace(
         # Each rotation holds its gradients, and takes long to compile.
@@ -112,47 +101,6 @@ def work_of(name: str, headroom: float, backend: str, case: Case) -> Work:
         ),
         reference=by_reference if name == BARE else bare_in_bf16,
     )
-
-
-class Profiled(JaxContender):
-    """It also prints what each kernel of a case takes, in the order of their launches."""
-
-    def __init__(self, label: str, work: Callable[[Case], Work]) -> None:
-        super().__init__(work)
-        self.label = label
-
-    def measure(self, case: Case) -> Measurement:
-        if (found := super().measure(case)).failure is None:
-            trial = self.trials[case].result()
-            batches = trial.batches()
-            times = profile(functools.partial(trial.rotated, trial.weights(), batches))
-            times = {name: time / len(batches) for name, time in times.items()}
-            kernels = ", ".join(f"{name} {time:.0f}" for name, time in times.items())
-            total = f"{found.microseconds:.0f} µs, {sum(times.values()):.0f} in kernels"
-            print(f"{self.label}: {total}: {kernels}\n", flush=True)
-        return found
-
-
-def profile(launch: Callable[[], PyTree]) -> dict[str, float]:
-    """The µs that a launch spends in each kind of kernel, or on a CPU of XLA's operations."""
-    with tempfile.TemporaryDirectory() as folder:
-        with jax.profiler.trace(folder):
-            for _ in range(_PROFILED_CALLS):
-                jax.block_until_ready(launch())
-        (path,) = pathlib.Path(folder).rglob("*.xplane.pb")
-        data = jax.profiler.ProfileData.from_file(str(path))
-    events = [
-        (event.start_ns, event.name, event.duration_ns)
-        for plane in data.planes
-        for line in plane.lines
-        for event in line.events
-        if line.name.startswith("Stream") or "hlo_op" in dict(event.stats)
-    ]
-    times: dict[str, float] = collections.defaultdict(float)
-    for _, name, duration in sorted(events):
-        kind = re.sub(r"_mosaic_gpu_kernel.*|[._]\d+$", "", name)[:40]
-        times[kind] += duration / 1e3 / _PROFILED_CALLS
-    return times
 
 
 def table(rows: Sequence[dict[str, Any]]) -> str:
@@ -194,9 +142,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     jobs, names = [], {}
     for shape in args.shapes:
         for name, backward in JOBS:
-            label = f"{shape.name}, {name}, {_passes(backward)}"
+            job = f"{name}, {_passes(backward)}"
+            label = f"{shape.name}, {job}"
             work, names[label] = functools.partial(work_of, name, args.headroom, args.backend), name
-            kind = functools.partial(Profiled, label) if args.profile else JaxContender
+            kind = functools.partial(Profiled, job) if args.profile else JaxContender
             case = Case(shape, args.tokens, backward=backward)
             jobs.append(turns.Job(label, functools.partial(kind, work), [case]))
 

@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
-from benchmarks.trainer_jobs import Job, bare, random_experts, with_gradients
+from benchmarks.trainer_jobs import Job, bare, random_experts
 from moe_jax import Experts, LoRA, Routing, fused_moe, quantize
 from moe_jax.bench.cases import STANDARD_TOKENS, Shape
-from moe_jax.bench.layer import Batch, normal
+from moe_jax.bench.layer import Batch, normal, with_gradients
 
 RANK, ADAPTERS = 16, 8
 

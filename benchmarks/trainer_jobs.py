@@ -11,7 +11,7 @@ from jaxtyping import Array, PyTree
 
 from moe_jax import Experts, MoE, Routing, fused_moe
 from moe_jax.bench.cases import Shape
-from moe_jax.bench.layer import Batch, normal
+from moe_jax.bench.layer import Batch, normal, with_gradients
 from moe_jax.quant.trained import FP8_BACKWARD
 
 LAYERS, MICRO_BATCHES = 4, 8
@@ -63,19 +63,6 @@ def _stack(shape: Shape) -> Experts:
 def _layers(shape: Shape) -> list[Experts]:
     stack = _stack(shape)
     return [Experts(w13, w2) for w13, w2 in zip(stack.w13, stack.w2, strict=True)]
-
-
-def with_gradients(model: Callable[..., Array], weights: PyTree, batch: Batch) -> PyTree:
-    """y and, given dy, the gradients of x, the routing weights and `weights`."""
-    x, routing, dy = batch
-    if dy is None:
-        return model(x, routing, weights)
-
-    def forward(x: Array, slot_weights: Array, weights: PyTree) -> Array:
-        return model(x, Routing(routing.ids, slot_weights), weights)
-
-    y, pull_back = jax.vjp(forward, x, routing.weights, weights)
-    return y, pull_back(dy)
 
 
 def bare(_: Shape, backend: str, experts: Experts, batch: Batch, **options: Any) -> PyTree:

@@ -13,12 +13,10 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-import jax
-from jaxtyping import PyTree
-
 from benchmarks import fine_tuning_jobs, trainer_jobs, turns
-from benchmarks.contenders import JaxContender
+from benchmarks.contenders import JaxContender, in_own_dtypes
 from benchmarks.markdown import markdown_table
+from benchmarks.profiles import Profiled
 from moe_jax.bench.cases import Case, parse_shape
 from moe_jax.bench.layer import fused_moe_work
 from moe_jax.bench.output import end_on_ctrl_c, has_keys, output_argument
@@ -40,21 +38,17 @@ def work_of(key: Key, case: Case) -> Work:
     weights = functools.partial(job.weights, case.shape)
     # A large batch's weights are far larger than L2, and each rotation would hold their gradients.
     batches = bare.batches if case.tokens <= 128 else lambda: bare.batches()[:1]
-    types = jax.eval_shape(lambda: (weights(), batches()[0]))
-
-    def reference(*widened: PyTree) -> PyTree:
-        arguments = jax.tree.map(lambda array, like: array.astype(like.dtype), widened, types)
-        outputs = (job.checked_by or job.step)(case.shape, "xla", *arguments)
-        return jax.tree.map(lambda array: array.astype("float32"), outputs)
-
+    by_xla = functools.partial(job.checked_by or job.step, case.shape, "xla")
+    reference = in_own_dtypes(by_xla, weights, batches)
     step = functools.partial(job.step, case.shape, "auto")
     return Work(weights, batches, step, reference, job.tolerance, bare.config, bare.seconds)
 
 
-def contender(key: Key) -> JaxContender:
+def contender(key: Key, profiles: bool) -> JaxContender:
     """It is made in a process of its own, before JAX starts there."""
     os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} {JOBS[key].xla_flags}".strip()
-    return JaxContender(functools.partial(work_of, key))
+    work = functools.partial(work_of, key)
+    return Profiled(f"{key[0]} at {key[1]}", work) if profiles else JaxContender(work)
 
 
 def table(rows: Sequence[dict[str, Any]]) -> str:
@@ -80,6 +74,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     add = parser.add_argument
     add("--jobs", choices=SETS, default="training")
     add("--shapes", nargs="+", type=parse_shape, default=list(map(parse_shape, SHAPES)))
+    add("--profile", action="store_true", help="also print each kernel's time")
     output = output_argument(has_keys("device", "versions", "jobs"))
     add("--out", type=output, help="a JSON file, saved after each case")
     args = parser.parse_args(argv)
@@ -93,7 +88,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     jobs = [
         turns.Job(
             label,
-            functools.partial(contender, key),
+            functools.partial(contender, key, args.profile),
             [Case(shape, key[1], backward=JOBS[key].backward) for shape in args.shapes],
         )
         for label, key in keys.items()

@@ -90,16 +90,16 @@ def _batches(case: Case) -> list[Batch]:
     return [Batch(xs[i], Routing(ids[i], weights[i]), dy) for i in range(case.rotations)]
 
 
-def with_gradients(layer: Layer, experts: Experts, batch: Batch) -> PyTree:
-    """y and, given dy, the gradients of x, the routing weights and any float experts."""
+def with_gradients(model: Callable[..., Array], parameters: PyTree, batch: Batch) -> PyTree:
+    """y and, given dy, the gradients of x, the routing weights and any parameters but codes."""
     x, routing, dy = batch
     if dy is None:
-        return layer(x, routing, experts)
+        return model(x, routing, parameters)
 
-    def forward(x: Array, weights: Array, experts: Experts = experts) -> Array:
-        return layer(x, Routing(routing.ids, weights), experts)
+    def forward(x: Array, weights: Array, parameters: PyTree = parameters) -> Array:
+        return model(x, Routing(routing.ids, weights), parameters)
 
-    trained = () if experts.scheme else (experts,)
+    trained = () if isinstance(parameters, Experts) and parameters.scheme else (parameters,)
     y, pull_back = jax.vjp(forward, x, routing.weights, *trained)
     return y, pull_back(dy)
 

@@ -93,7 +93,7 @@ def test_the_whole_comparison_has_each_case_once_in_about_as_many_processes_as_c
         ("--backward --peers sglang", "sglang has no backward pass"),
         ("--schemes int4 --peers torch", "torch takes none of these cases"),
         ("--schemes fp8_block --shapes gpt-oss-20b --peers sglang", "multiples of 128"),
-        ("--schemes int4 --peers humming", "pip install --no-deps humming-kernels"),
+        ("--schemes int4 --peers humming", "pip install humming-kernels"),
         ("--sections int4 --backward", "A section has its own"),
         ("--schemes int3", "Unknown scheme 'int3'"),
         ("--peers --routing missing.npz", "Cannot read routing from missing.npz"),

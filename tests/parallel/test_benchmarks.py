@@ -5,7 +5,7 @@ import re
 import jax
 import pytest
 
-from benchmarks import dispatch, dispatch_balance, dispatch_cluster, dispatch_rank
+from benchmarks import dispatch, dispatch_balance, dispatch_cluster, dispatch_rank, profiles
 from moe_jax.bench import timing
 from moe_jax.bench.cases import Case, parse_shape
 from tests.layers import assert_close
@@ -37,7 +37,7 @@ def test_the_mirrored_rank_serves_every_slot_and_is_profiled(name):
     step = functools.partial(jax.jit(work.step), *inputs)
 
     assert_close(step(), jax.jit(work.reference)(*inputs), work.tolerance)
-    assert sum(dispatch_rank.profile(step).values()) > 0
+    assert sum(profiles.profile(step).values()) > 0
 
 
 def test_the_ranks_table_sets_each_pass_against_the_same_with_no_dispatcher():
