@@ -175,6 +175,12 @@ def test_tokens_of_other_dtypes(backend, dtype, name):
     assert_matches_reference(random_layer(1, 256, 128, dtype=dtype), name, backend)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["nvfp4", "mxfp4_w4a8", "int4_w4a16 row zeros"])
+def test_rows_of_a_single_group(name):
+    assert_matches_reference(random_layer(9, 16, 8, dtype="bfloat16"), name, "mosaic")
+
+
 @backends
 @pytest.mark.parametrize("name", ["fp8_tensor", "int8_channel", "int4_w4a16"])
 def test_grouped_mlp(backend, dtype, name):

@@ -80,9 +80,12 @@ def test_no_real_tokens_give_zero(tokens):
     np.testing.assert_array_equal(losses(normal(tokens, 6), np.zeros(tokens, bool)), 0)
 
 
-def test_balance_gradient_favours_idle_experts():
-    gradient = jax.jit(jax.grad(lambda z: losses(z)[0]))(normal(64, 6) + SKEW)
-    assert gradient[:, 0].sum() < 0 < gradient[:, -1].sum()
+def test_balance_gradient_is_linear_in_its_coefficient_and_favours_idle_experts():
+    logits = normal(64, 6) + SKEW
+    gradient = jax.jit(jax.grad(lambda z, coefficient: coefficient * losses(z)[0]))
+    once = gradient(logits, 1.0)
+    assert once[:, 0].sum() < 0 < once[:, -1].sum()
+    assert relative_error(gradient(logits, 0.01), 0.01 * once) < 1e-5
 
 
 def test_counts_leave_out_skipped_slots_and_do_not_wrap():
