@@ -17,8 +17,8 @@ from moe_jax.backends.mosaic.primitives.smem import LINE, SLAB, line_width
 from moe_jax.backends.mosaic.sm90.mainloop import AccOf, GemmRefs
 from moe_jax.backends.mosaic.sm90.mainloops.mixed_input import TMA_ALIGNMENT, MixedInputMainloop
 from moe_jax.backends.mosaic.sm90.pipeline import PerStage, Work
-from moe_jax.backends.mosaic.sm90.primitives.fragments import broadcast, from_e4m3, load_along
-from moe_jax.backends.mosaic.sm90.primitives.unpack import is_fp4, unpack_slab
+from moe_jax.backends.mosaic.sm90.primitives.fragments import broadcast, load_along
+from moe_jax.backends.mosaic.sm90.primitives.unpack import is_fp4, unpack_e4m3_scales, unpack_slab
 from moe_jax.backends.mosaic.sm90.ring import Fill
 from moe_jax.quant.blocks import pad_to_blocks
 from moe_jax.quant.packing import TILE
@@ -64,7 +64,8 @@ class PackedMainloop(MixedInputMainloop):
     def group_size(self) -> int:
         """The columns of a stage that share a scale."""
         matrices = self.weights.quantized
-        return self.depth if matrices.scales.shape[2] == 1 else min(matrices.block[1], self.depth)
+        has_one = matrices.scales.shape[2] == 1 and not is_fp4(matrices.scheme)
+        return self.depth if has_one else min(matrices.block[1], self.depth)
 
     @property
     def weight_arrivals(self) -> int:
@@ -125,6 +126,12 @@ class PackedMainloop(MixedInputMainloop):
         scheme = matrices.scheme
         (on_codes, on_scales, _), columns = rule.gains(self.dtype), min(self.group_size, SLAB)
         values = unpack_slab(self.words_of(packed, work, stage, line, slab), scheme, self.dtype)
+        values = values if on_codes == 1 else values * on_codes
+        if scheme == "nvfp4":
+            groups = pl.ds(line * SLAB // columns, SLAB // columns)
+            scales_smem = packed.scales_smem.at[stage, self.part(slab), groups]
+            first = self.offset(work, slab)
+            return values * unpack_e4m3_scales(scales_smem, first, on_scales, self.dtype)
 
         def one_group(start: int) -> Array:
             def read(grid_smem: Ref) -> Array:
@@ -135,9 +142,7 @@ class PackedMainloop(MixedInputMainloop):
 
             codes, scales = values[:, start : start + columns], read(packed.scales_smem)
             if is_fp4(scheme):
-                scales = from_e4m3(scales) if scheme == "nvfp4" else float_with(scales)
-                scales = scales if on_scales == 1 else scales * on_scales
-                codes = codes if on_codes == 1 else codes * on_codes
+                scales = float_with(scales) * on_scales
             elif packed.zero_points_gmem is not None:
                 zero_points = read(packed.zero_points_smem).astype(jnp.int32).astype(jnp.float32)
                 codes -= across(zero_points + rule.bias)

@@ -30,6 +30,7 @@ from moe_jax.backends.mosaic.sm90.primitives import pingpong, wgmma
 from moe_jax.backends.mosaic.sm90.primitives.fragments import (
     Acc,
     broadcast,
+    reciprocal,
     smallest_float,
     times_smallest_float,
 )
@@ -81,7 +82,7 @@ class Fp8Acc(NamedTuple):
 
     def add(self, term: Term) -> "Fp8Acc":
         units = [term.scales(block) for block in range(len(self.units))]
-        ratios = [old / new for old, new in zip(self.units, units, strict=True)]
+        ratios = [old * reciprocal(new) for old, new in zip(self.units, units, strict=True)]
         ratios = lax.optimization_barrier([jnp.where(term.exists, ratio, 1) for ratio in ratios])
         pingpong.pin_arithmetic(term.zero)  # The divisions overlap the wgmmas before.
         accs = wgmma.finish(self.accs)

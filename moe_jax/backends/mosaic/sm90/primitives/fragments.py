@@ -15,7 +15,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import arith, vector
-from jaxtyping import Array, Float, Float32, Shaped, UInt8
+from jaxtyping import Array, Float, Float32, Shaped
 
 from moe_jax.backends.mosaic.primitives import ptx
 from moe_jax.backends.mosaic.primitives.ptx import SCALAR, WARPS, Ref, Scalar, rem
@@ -166,44 +166,25 @@ def store_warp_sums(values: Float[Array, "64 n"], out_smem: Ref) -> None:
     store(emit)(values, out_smem, ptx.warp_index(), 2 * rem(ptx.thread_index(), 4))
 
 
-def reciprocal(values: Float32[Array, "64 n"]) -> Float32[Array, "64 n"]:
+def reciprocal(values: Float32[Array, "64 *n"]) -> Float32[Array, "64 *n"]:
     """Of normal numbers. A division would spend four more instructions on denormals."""
     if interpreting():
         return 1 / values
-    return _each("rcp.approx.ftz.f32 $0, $1;", values, plgpu.Layout.WGMMA)
-
-
-def from_e4m3(codes: UInt8[Array, " 64"]) -> Float32[Array, " 64"]:
-    """For a vector along a fragment's rows. Pallas converts fp8 only in pairs."""
-    if interpreting():
-        return lax.bitcast_convert_type(codes, jnp.float8_e4m3fn).astype(jnp.float32)
-    text = """{
-        .reg .b16 low, high;
-        .reg .b32 halves;
-        mov.b32 {low, high}, $1;
-        cvt.rn.f16x2.e4m3x2 halves, low;
-        mov.b32 {low, high}, halves;
-        cvt.f32.f16 $0, low;
-    }"""
-    return _each(text, codes.astype(jnp.uint32), plgpu.Layout.WGMMA.reduce(1))
-
-
-def _each(text: str, values: Array, layout: Any) -> Float32[Array, "..."]:
-    """The float32 $0 that `text` makes of each 32-bit value, $1."""
 
     def emit(_: Any, values: Any) -> Any:
         i32, f32 = ir.IntegerType.get_signless(32), ir.F32Type.get()
 
-        def convert(value: ir.Value) -> ir.Value:
-            bits = mgpu_utils.inline_ptx(text, arith.bitcast(i32, value), result_types=i32)
-            return arith.bitcast(f32, bits)
+        def invert(value: ir.Value) -> ir.Value:
+            text, bits = "rcp.approx.ftz.f32 $0, $1;", arith.bitcast(i32, value)
+            return arith.bitcast(f32, mgpu_utils.inline_ptx(text, bits, result_types=i32))
 
         registers = values.registers.copy()
         for place, old in np.ndenumerate(values.registers):
-            new = [convert(vector.extract(old, [], [i])) for i in range(old.type.shape[0])]
-            registers[place] = vector.from_elements(ir.VectorType.get(old.type.shape, f32), new)
+            new = [invert(vector.extract(old, [], [i])) for i in range(old.type.shape[0])]
+            registers[place] = vector.from_elements(old.type, new)
         return fragmented_array(registers, values.layout, jnp.float32)
 
+    layout = plgpu.Layout.WGMMA if values.ndim == 2 else plgpu.Layout.WGMMA.reduce(1)
     result = plgpu.ShapeDtypeStruct(values.shape, jnp.float32, layout)
     return plgpu.inline_mgpu(arg_types=(layout,), return_type=result)(emit)(values)
 

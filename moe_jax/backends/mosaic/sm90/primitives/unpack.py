@@ -12,19 +12,22 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import vector
 from jaxtyping import Array, Float
 
-from moe_jax.backends.mosaic.primitives.ptx import Ref
+from moe_jax.backends.mosaic.primitives import ptx
+from moe_jax.backends.mosaic.primitives.ptx import Ref, Scalar
 from moe_jax.backends.mosaic.primitives.smem import SLAB
 from moe_jax.backends.mosaic.sm90.primitives.fragments import as_fragment, as_pair
 from moe_jax.compat import interpreting, mgpu_utils
 from moe_jax.quant.codes import from_e2m1
 from moe_jax.quant.schemes import SCHEMES
 
-_AND_OR, _AND_XOR = "0xEA", "0x6A"  # lop3's truth tables for (a & b) | c and (a & b) ^ c.
+# lop3's truth tables for (a & b) | c, (a & b) ^ c, and a where c has a 1 and b elsewhere.
+_AND_OR, _AND_XOR, _CHOOSE = "0xEA", "0x6A", "0xE4"
 
 
 class Recipe(NamedTuple):
@@ -91,10 +94,15 @@ def _e4m3_as_float(shift: int, mask: int, bit: int) -> str:
 
 
 def _e2m1_as_bfloat(bit: int) -> str:
-    """Exponent and mantissa go where the float's meet. One multiply moves them and the sign."""
-    byte, nibble = bit // 8 * 8, bit % 8
-    field = f"shr.u32 a, $1, {byte}; and.b32 a, a, {0x000F000F << nibble};"
-    return f"{field} mul.lo.u32 a, a, {0x1040 >> nibble}; and.b32 $0, a, 0x81C081C0;"
+    """Exponent and mantissa go where the float's meet, and so six bits further from the sign.
+
+    A byte's two codes are spread at once, in instructions that ptxas shares between them.
+    """
+    shifts = (
+        "shr.u32 a, $1, 6; mov.b32 b, $1;" if bit >= 8 else "shl.b32 a, $1, 2; shl.b32 b, $1, 8;"
+    )
+    both = f"{shifts} lop3.b32 a, a, b, 0x01DC01DC, {_CHOOSE};"
+    return f"{both} shl.b32 a, a, {4 - bit % 8}; and.b32 $0, a, 0x81C081C0;"
 
 
 def _e2m1_as_half(bit: int) -> str:
@@ -117,6 +125,47 @@ def unpack_slab(words_smem: Ref, scheme: str, dtype: jnp.dtype) -> Float[Array, 
     result = plgpu.ShapeDtypeStruct((SLAB, SLAB), dtype, plgpu.Layout.WGMMA)
     convert = plgpu.inline_mgpu(arg_types=(layout,), return_type=result)(emit)
     return convert(plgpu.load(words_smem, layout=layout))
+
+
+def unpack_e4m3_scales(
+    scales_smem: Ref, first: Scalar | int, gain: float, dtype: jnp.dtype
+) -> Float[Array, "64 64"]:
+    """Each weight's scale times `gain`, from the bytes [4, features], for the slab from `first`.
+
+    A quad's four lanes need the same eight. So each converts one group's two, and they trade.
+    """
+    groups, features = scales_smem.shape
+    if interpreting():
+        codes = lax.bitcast_convert_type(scales_smem[:, pl.ds(first, SLAB)], jnp.float8_e4m3fn)
+        return (codes.astype(jnp.float32).T * gain).astype(dtype).repeat(SLAB // groups, axis=1)
+    factor = f"0f{np.float32(gain).view(np.uint32):08X}"
+    trades = "".join(
+        f"shfl.sync.idx.b32 a, own, {group}, 0x1C1F, -1; mov.b32 {{x, y}}, a;"
+        f"mov.b32 ${2 * group}, {{x, x}}; mov.b32 ${2 * group + 1}, {{y, y}};"
+        for group in range(groups)
+    )
+    text = f"""{{
+        .reg .b16 x, y;
+        .reg .b32 a, b, own;
+        ld.shared.u8 a, [$8]; ld.shared.u8 b, [$8 + 8];
+        mad.lo.u32 a, b, 256, a; cvt.u16.u32 x, a;
+        cvt.rn.f16x2.e4m3x2 a, x; mov.b32 {{x, y}}, a;
+        cvt.f32.f16 a, x; cvt.f32.f16 b, y;
+        mul.f32 a, a, {factor}; mul.f32 b, b, {factor};
+        cvt.rn.{ptx.TYPES[dtype.name]}x2.f32 own, b, a;
+        {trades}
+    }}"""
+    thread = ptx.thread_index()
+    row = ((thread >> 1) & 48) | ((thread >> 2) & 7)
+    address = ptx.shared_address(scales_smem) + (thread & 3) * features + first + row
+
+    def emit(_: Any, words: list[Any]) -> Any:
+        pairs = np.array([as_pair(word, dtype) for word in ptx.registers_of(words)], object)
+        return as_fragment(pairs.reshape(groups, 1, 2).repeat(2, axis=1), dtype)
+
+    result = plgpu.ShapeDtypeStruct((SLAB, SLAB), dtype, plgpu.Layout.WGMMA)
+    spread = plgpu.inline_mgpu(arg_types=([ptx.SCALAR] * 8,), return_type=result)(emit)
+    return spread(ptx.asm(text, address, results=8))
 
 
 def unpack_words(
