@@ -31,7 +31,7 @@ from moe_jax.backends.mosaic.schedule.prefetch import worth_prefetching
 from moe_jax.backends.mosaic.schedule.work_tiles import Schedule, SlotSchedule, make_schedule
 from moe_jax.backends.mosaic.sm90.gemm import gathers_by_tma
 from moe_jax.backends.mosaic.sm90.kernels import dgrad_blockwise, forward, forward_blockwise
-from moe_jax.backends.mosaic.sm90.kernels.dgrad import TALLEST, dgrad_act
+from moe_jax.backends.mosaic.sm90.kernels.dgrad import dgrad_act
 from moe_jax.backends.mosaic.sm90.kernels.wgrad import wgrad
 from moe_jax.backends.mosaic.sm90.low_rank import can_shrink
 from moe_jax.backends.mosaic.sm90.mainloop import Mainloop, operand_dtype
@@ -165,14 +165,11 @@ class MosaicSteps:
         transpose: bool = False,
         low_rank: LowRank | None = None,
     ) -> HiddenGradient:
-        schedule = order.schedule
         hidden, scales = hidden if isinstance(hidden, _Hidden) else (hidden, None)
-        if schedule.height > TALLEST:
-            schedule = make_schedule(order.bounds, len(order.row_slots), TALLEST)
         rows = _gathered(source, order, weights.ravel())
         rows = _sorted_if_faster(rows, order, hidden.shape[2], by_tma=True)
         matrices = as_weights(w2, transpose=transpose)
-        mainloop = make_mainloop(rows, matrices, schedule, source.dtype, low_rank=low_rank)
+        mainloop = make_mainloop(rows, matrices, order.schedule, source.dtype, low_rank=low_rank)
         return dgrad_act(mainloop, hidden, scales, options, keep_scaled)
 
     def fp8_hidden_gradient(
@@ -300,7 +297,7 @@ def _schedule_for(order: Order, scheme: str | None) -> Schedule | SlotSchedule:
 def _backwards_tiles(order: Order) -> tuple[Schedule | SlotSchedule, int | None]:
     """For dx through codes. Tiles twice as tall and half as wide unpack each code half as often."""
     rows, experts = len(order.row_slots), len(order.bounds) - 1
-    if order.schedule.height < TALLEST or rows < experts * HEIGHTS[-1]:
+    if order.schedule.height < TALLEST_TILE // 2 or rows < experts * HEIGHTS[-1]:
         return order.schedule, None
     return make_schedule(order.bounds, rows, TALLEST_TILE), WIDEST // 2
 

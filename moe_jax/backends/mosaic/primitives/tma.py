@@ -23,6 +23,7 @@ from moe_jax.routing.record import is_routed
 
 _BATCH = 4  # The rows whose numbers a warp reads at once.
 _PASS = WARPS * _BATCH
+_RUN = 16  # rows
 
 Index = tuple[Any, ...]  # An integer or a `pl.Slice` for each axis.
 
@@ -66,6 +67,35 @@ def load(
     ptx.asm(
         text, target, barrier_address(barriers, stage), warp_index(), *starts, address_of=source
     )
+
+
+def load_run(
+    source_gmem: Ref,
+    first: Scalar,
+    count: Scalar,
+    column: Scalar,
+    target_smem: Ref,
+    barriers: Ref,
+    stage: Scalar,
+) -> None:
+    """As `load`, for a line of `count` rows from the `first`, or of up to 15 more.
+
+    Each warp copies every fourth run of 16. The rest of the target holds anything.
+    """
+    most, width = target_smem.shape
+    if interpreting():
+        load(source_gmem, (pl.ds(first, most), pl.ds(column, width)), target_smem, barriers, stage)
+        return
+    text = ["{ .reg .pred leads, p; .reg .b32 row;", "elect.sync _|leads, -1;"]
+    text += ["mbarrier.arrive.expect_tx.shared::cta.b64 _, [$1], $2;"]
+    for top in range(0, most, WARPS * _RUN):
+        text += [f"setp.gt.and.s32 p, $3, {top}, leads; add.s32 row, $4, {top};"]
+        text += [f"@p {_copy(2)} [$0 + {top * LINE}], [$6, {{$5, row}}], [$1];"]
+    own, bytes_per_thread = _RUN * warp_index(), ptx.ceil_div(count, _RUN) * _RUN
+    target = ptx.shared_address(target_smem, (SWIZZLE,)) + own * LINE
+    operands = target, barrier_address(barriers, stage), bytes_per_thread, count - own, first + own
+    source = TensorMap(source_gmem, (_RUN, width), LINE)
+    ptx.asm("\n".join([*text, "}"]), *operands, column, address_of=source)
 
 
 def load_quarters(

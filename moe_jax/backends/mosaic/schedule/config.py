@@ -11,6 +11,7 @@ from moe_jax.backends.mosaic.primitives.smem import SLAB
 
 ROW_MULTIPLE = 16  # Of every tile's height, and of the chunks in which its results are stored.
 HEIGHTS = (16, 32, 64, 96, 128, 160, 192)
+TALLEST_UNPACKED = 176  # Beside two slabs of weights in registers.
 WIDEST = 4 * SLAB
 TALLEST_TILE = 256  # That TMA can load. It leaves registers for one slab.
 _LARGEST_STAGE = 576  # lines. Three such fit in shared memory.
@@ -26,6 +27,7 @@ class TileConfig:
         sms: the GPU's multiprocessors. A persistent kernel has at most one CTA on each.
         consumers: the warpgroups that multiply.
         k_lines: how far along K a stage reaches, in 128-byte lines.
+        is_crowded: whether the consumers need every register that the producer can do without.
     """
 
     height: int
@@ -33,6 +35,7 @@ class TileConfig:
     sms: int
     consumers: int
     k_lines: int = 1
+    is_crowded: bool = False
 
     def ctas_for(self, most_tiles: int) -> int:
         """How many to launch.

@@ -23,14 +23,17 @@ from moe_jax.backends.mosaic.sm90.mainloop import Mainloop
 from moe_jax.backends.mosaic.sm90.pipeline import Work
 from moe_jax.backends.mosaic.sm90.primitives import interleaved
 from moe_jax.backends.mosaic.sm90.primitives.fragments import (
+    load_transposed,
     store_transposed,
     store_transposed_wide,
 )
 
 Target = tuple[Ref, tuple[Any, ...]]  # An output [n, ...], and a piece's index on its other axes.
+# Writes a slice of rows, given its store stage, its first line there and its first row in the tile.
+WriteSlice = Callable[[Scalar, Any, Any], None]
 
 SLICE = 32  # The rows that are finished at a time. With more, the registers would not suffice.
-_COPY_HEIGHTS = (64, 16, 4, 1)  # A copy's size is fixed when compiling.
+_COPY_HEIGHTS = (32, 8, 1)  # Each has a tensor map of its own, and those are slow to compile.
 
 
 class Pieces(NamedTuple):
@@ -55,13 +58,13 @@ class Pieces(NamedTuple):
     def first_line(self, consumer: Scalar | int, piece: int) -> Scalar | int:
         return consumer * self.lines + piece * self.height * self.halves
 
-    def window(self, work: Work, stage: Scalar, piece: int, top: int = 0, height: int = 0) -> Ref:
+    def window(self, work: Work, stage: Scalar, piece: int, top: Any = 0, height: int = 0) -> Ref:
         """Where the consumer's registers go: a whole piece, or `height` lines from its `top`."""
         lines = pl.ds(self.first_line(work.consumer, piece) + top, height or self.height)
         return work.pipe.lines.results_smem.at[stage, lines]
 
     def write(
-        self, work: Work, stage: Scalar, pieces: Iterable[Array], top: int = 0, *, transpose: bool
+        self, work: Work, stage: Scalar, pieces: Iterable[Array], top: Any = 0, *, transpose: bool
     ) -> None:
         """Round each piece to the results' dtype, and write it from its `top`-th line on."""
         lines = work.pipe.lines
@@ -78,13 +81,12 @@ class Pieces(NamedTuple):
             else:
                 store_transposed(values, lines, stage, first)
 
-    def read(self, work: Work, stage: Scalar, piece: int) -> Float[Array, "64 height"]:
-        """A piece of 16-bit floats, transposed."""
-        if self.is_interleaved:
-            first = self.first_line(work.consumer, piece)
-            return interleaved.load(work.pipe.lines, stage, first, self.height)
-        window = self.window(work, stage, piece).transpose((1, 0))
-        return plgpu.load(window, layout=plgpu.Layout.WGMMA)
+    def read(
+        self, work: Work, stage: Scalar, piece: int, top: Scalar, count: int
+    ) -> Float[Array, "64 count"]:
+        """So many lines of a piece of 16-bit floats from its `top`-th, transposed."""
+        load = interleaved.load if self.is_interleaved else load_transposed
+        return load(work.pipe.lines, stage, self.first_line(work.consumer, piece) + top, count)
 
     def store(
         self,
@@ -151,6 +153,23 @@ class Chunks(NamedTuple):
 
         for index in range(pl.cdiv(height, chunk)):
             ptx.when(index * chunk < work.tile.rows)(functools.partial(one_chunk, index))
+
+    def loop(self, work: Work, stage: Scalar, size: int, write: WriteSlice) -> None:
+        """As `write`, for every `size` rows, but an epilogue is not compiled for each of them.
+
+        All accumulators stay alive in a loop. So where they crowd it, the first chunk goes before.
+        """
+        chunk, first = self.pieces.height, operand_stages(self.mainloop, work.tile)
+        if is_crowded := self.mainloop.config.is_crowded:
+            with store_stage(work, stage, first) as ours:
+                for line in range(0, chunk, size):
+                    write(ours, line, line)
+
+        @pl.loop(int(is_crowded), self.store_stages(work.tile))
+        def _one_chunk(index: Scalar) -> None:
+            slices = ceil_div(self.span(work.tile, index)[1], size)
+            with store_stage(work, stage, first + index) as ours:
+                pl.loop(0, slices)(lambda i: write(ours, i * size, index * chunk + i * size))
 
     def span(self, tile: WorkTile, index: Scalar) -> tuple[Scalar, Scalar]:
         """A chunk's first sorted row, and its number of rows."""

@@ -15,6 +15,7 @@ from moe_jax.backends.mosaic.primitives import cp_async, ptx, tma
 from moe_jax.backends.mosaic.primitives.ptx import Scalar
 from moe_jax.backends.mosaic.primitives.smem import Lines, line_width
 from moe_jax.backends.mosaic.schedule import prefetch
+from moe_jax.backends.mosaic.schedule.config import ROW_MULTIPLE
 from moe_jax.backends.mosaic.schedule.work_tiles import SlotSchedule, WorkTile
 from moe_jax.backends.mosaic.sm90 import low_rank
 from moe_jax.backends.mosaic.sm90.epilogue import Pieces
@@ -177,14 +178,21 @@ def _load(mainloop: Mainloop, arrivals: int, refs: GemmRefs, work: Work, stage: 
 
 
 def _sorted_rows(mainloop: Mainloop, refs: GemmRefs, work: Work) -> Fill:
-    """Rows past the tile's last come along, but reach only accumulators that are not stored."""
+    """Rows past the tile's last come along, but reach only accumulators that are not stored.
+
+    A group of one or two tiles leaves them far from full, and there it pays to load fewer.
+    """
     height, width, pipe = mainloop.config.height, line_width(mainloop.row_dtype), work.pipe
+    source, (_, first, count, _) = refs.row_values_gmem, work.tile
+    is_sparse = height > ROW_MULTIPLE and mainloop.rows.size < 2 * mainloop.weights.experts * height
 
     def fill(step: Scalar, stage: Scalar) -> None:
         for column, top in _k_lines(mainloop, step):
-            index = pl.ds(work.tile.first_row, height), pl.ds(column, width)
-            target = pipe.lines.operands_smem.at[stage, pl.ds(top, height)]
-            tma.load(refs.row_values_gmem, index, target, pipe.ring.full, stage)
+            target, full = pipe.lines.operands_smem.at[stage, pl.ds(top, height)], pipe.ring.full
+            if is_sparse:
+                tma.load_run(source, first, count, column, target, full, stage)
+            else:
+                tma.load(source, (pl.ds(first, height), pl.ds(column, width)), target, full, stage)
 
     return fill
 

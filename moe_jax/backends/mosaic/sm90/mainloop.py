@@ -323,7 +323,7 @@ def post_by_row(values_smem: Ref, work: Work, value_of: Callable[[Scalar], Array
     ptx.for_each(work.tile.rows, values_smem.shape[1], one_row)
 
 
-def read_by_row(values_smem: Ref, work: Work, rows: slice) -> Float[Array, "64 rows"]:
+def read_by_row(values_smem: Ref, work: Work, rows: slice | pl.Slice) -> Float[Array, "64 rows"]:
     """What was posted for some of the tile's rows, repeated for every feature of a slab."""
     values = load_along(values_smem.at[work.mailbox, rows], 1)
     return broadcast(values, (SLAB, len(values)), 1)

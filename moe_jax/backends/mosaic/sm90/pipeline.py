@@ -43,6 +43,7 @@ _MOST_STAGES = 12
 _NO_MORE = -1  # In every field of a tile.
 # The registers of a thread in each role. With two consumers, that is all that there are.
 _PRODUCER, _CONSUMER, _SCHEDULER = 40, 224, 24
+_CROWDED = {_PRODUCER: 24, _CONSUMER: 232}  # A gather is then a little slower.
 _BESIDE_ONE_CONSUMER = 64  # Then there are some to spare.
 
 
@@ -302,6 +303,9 @@ def _await_all(ring: Ring) -> None:
 
 
 def _reallocate_registers(config: TileConfig, count: int) -> None:
-    if config.reallocates_registers:  # Otherwise there are enough for everybody.
-        count = max(count, _BESIDE_ONE_CONSUMER) if config.consumers == 1 else count
-        plgpu.set_max_registers(count, action="increase" if count == _CONSUMER else "decrease")
+    if not config.reallocates_registers:  # There are enough for everybody.
+        return
+    action: Any = "increase" if count == _CONSUMER else "decrease"
+    count = _CROWDED.get(count, count) if config.is_crowded else count
+    count = max(count, _BESIDE_ONE_CONSUMER) if config.consumers == 1 else count
+    plgpu.set_max_registers(count, action=action)

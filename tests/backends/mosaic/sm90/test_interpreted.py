@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from jax.sharding import AbstractDevice, AbstractMesh
 
-from moe_jax import Experts, fused_moe, grouped_matmul, quantize
+from moe_jax import Experts, Tiling, fused_moe, grouped_matmul, quantize
 from tests.adapters import by_merging, random_lora, with_lora_gradients
 from tests.backends.mosaic.outer import assert_is_outer, uneven_outer
 from tests.layers import (
@@ -74,6 +74,13 @@ def test_a_group_of_several_tiles_with_the_weight_on_the_input():
     with interpreted(sms=1):
         got = jax.device_get(fused_moe(*layer, **options, backend="mosaic"))
     assert_close(got, fused_moe(*in_float32(layer), **options, backend="reference"), 2e-3)
+
+
+def test_the_backward_pass_of_a_tall_tile():
+    layer = random_layer(75, 24, 16, 1, 1, dtype="bfloat16")
+    with interpreted(sms=1):
+        got = jax.device_get(with_gradients(layer, backend="mosaic", tiles=Tiling(rows=160)))
+    assert_close(got, with_gradients(in_float32(layer), backend="reference"), 1e-2)
 
 
 def test_one_token_with_a_skipped_slot_and_a_repeated_expert():

@@ -16,7 +16,15 @@ from moe_jax import (
     quantized_array,
 )
 from tests.big_layers import big_layer
-from tests.layers import Layer, assert_close, assert_conforms, normal, random_layer, with_gradients
+from tests.layers import (
+    Layer,
+    assert_close,
+    assert_conforms,
+    in_float32,
+    normal,
+    random_layer,
+    with_gradients,
+)
 
 pytestmark = pytest.mark.gpu
 
@@ -101,6 +109,30 @@ def test_the_middling_heights_with_skewed_routing(tokens):
     assert_conforms(layer.with_ids(layer.routing.ids**2 // 32), backend="mosaic")
 
 
+@pytest.mark.parametrize("scheme", [None, "nvfp4", "mxfp4_w4a8", "fp8_channel"])
+def test_the_tallest_tiles_end_anywhere(scheme):
+    sizes = [1, 15, 16, 17, 32, 33, 49, 100, 161, 176, 177, 192, 193, 700]
+    ids = np.random.default_rng(0).permutation(np.arange(len(sizes)).repeat(sizes))
+    layer = big_layer(len(ids), 2440, 2568, len(sizes), 1).with_ids(ids[:, None].astype(np.int32))
+    experts = quantize(layer.experts, scheme) if scheme else layer.experts
+
+    @functools.partial(jax.jit, static_argnums=2)
+    def by_row(x, experts, backend):
+        def run(x, weights):
+            return fused_moe(x, Routing(layer.routing.ids, weights), experts, backend=backend)
+
+        y, pull_back = jax.vjp(run, x, layer.routing.weights)
+        return y, *pull_back(normal(7, y.shape, "bfloat16").astype(y.dtype))
+
+    *got, dw = jax.device_get(by_row(layer.x, experts, "mosaic"))
+    *expected, expected_dw = jax.device_get(by_row(in_float32(layer.x), experts, "reference"))
+
+    for ours, theirs in zip(in_float32(got), expected, strict=True):
+        errors = np.linalg.norm(ours - theirs, axis=1) / np.linalg.norm(theirs, axis=1)
+        assert errors.max() < 6e-2  # In every row.
+    assert_close(dw, expected_dw, 4e-2)
+
+
 @pytest.mark.parametrize("ids", [[3, 0, 2], [1, -1, 1], [4, 0, 2**31 - 1]], ids=str)
 def test_one_token_needs_no_sort(ids):
     layer = random_layer(1, 328, 200, 4, 3, dtype="bfloat16", bias=True)
@@ -145,7 +177,7 @@ def test_8_bit_rows_presorted_or_unsorted(scheme, tokens):
     assert_close(run(x, backend="mosaic"), run(x.astype("float32"), backend="reference"), 3e-2)
 
 
-@pytest.mark.parametrize("scheme", [None, "fp8_block", "int4_w4a16"])
+@pytest.mark.parametrize("scheme", [None, "fp8_block", "int4_w4a16", "int8_w8a16", "mxfp4_w4a8"])
 @pytest.mark.parametrize(
     "tiling",
     [Tiling(rows=16, up_features=256, down_features=256), Tiling(rows=128, down_features=128)],

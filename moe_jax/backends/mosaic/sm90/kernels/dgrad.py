@@ -11,6 +11,7 @@ place there. Each consumer sums dw over its own features only, and the partial s
 afterwards, so that no atomics are needed. If the forward pass rounded a to 8 bits, so does dw.
 """
 
+import dataclasses
 import functools
 import itertools
 import operator
@@ -34,6 +35,7 @@ from moe_jax.backends.mosaic.sm90.gemm import Epilogue, run_gemm
 from moe_jax.backends.mosaic.sm90.kernels.curves import CURVES_WITH_SLOPES
 from moe_jax.backends.mosaic.sm90.low_rank import multiply
 from moe_jax.backends.mosaic.sm90.mainloop import (
+    AccOf,
     GemmRefs,
     Mainloop,
     by_row_buffer,
@@ -41,13 +43,18 @@ from moe_jax.backends.mosaic.sm90.mainloop import (
     read_by_row,
 )
 from moe_jax.backends.mosaic.sm90.pipeline import PerStage, Work
-from moe_jax.backends.mosaic.sm90.primitives.fragments import ROUNDER, reciprocal, store_warp_sums
+from moe_jax.backends.mosaic.sm90.primitives.fragments import (
+    ROUNDER,
+    Acc,
+    reciprocal,
+    store_warp_sums,
+)
 from moe_jax.compat import allow_autodiff_in_kernels
 from moe_jax.quant.array import QuantizedArray
 from moe_jax.quant.codes import limit_of
 from moe_jax.quant.schemes import SCHEMES
 
-TALLEST = 128  # The epilogue spills beside taller accumulators.
+_ROOMY = 128  # rows. Taller accumulators leave the epilogue few registers.
 
 
 class _Refs(NamedTuple):
@@ -67,7 +74,11 @@ def dgrad_act(
     options: Options,
     keep_scaled: bool,
 ) -> HiddenGradient:
+    if mainloop.config.height > _ROOMY:
+        crowded = dataclasses.replace(mainloop.config, is_crowded=True)
+        mainloop = dataclasses.replace(mainloop, config=crowded, copies_results=True)
     config, (parts, rows, inner) = mainloop.config, hidden.shape
+    size = min(SLICE // 2 if config.is_crowded else SLICE, config.height)  # Of a slice of rows.
     per_slab, scales = parts + keep_scaled, None if options.weight_on_input else scales
     pieces = Pieces(
         mainloop.slabs * per_slab, min(SLICE, config.height), 1, mainloop.is_interleaved
@@ -77,21 +88,27 @@ def dgrad_act(
     def compute(refs: GemmRefs[Any, _Refs], work: Work, stage: Scalar) -> None:
         acc_of = multiply(mainloop, refs, work, stage)
 
-        def pieces_of(chunk: slice, ours: Scalar) -> Iterator[Array]:
+        def pieces_of(ours: Scalar, line: Scalar, row: Scalar) -> Iterator[Array]:
             """A slab is written before the next is read, or the registers would not suffice."""
-            slot_weights, terms = read_by_row(refs.rows.slot_weights_smem, work, chunk), []
-            for slab, da in enumerate(acc_of(chunk)):
-                first = slab * per_slab
-                h = [pieces.read(work, ours, first + i).astype(jnp.float32) for i in range(parts)]
-                as_read = functools.partial(_as_read, mainloop, refs.epilogue, work, slab, chunk)
+            own, terms = pl.ds(row, size), []
+            slot_weights = read_by_row(refs.rows.slot_weights_smem, work, own)
+            for slab in range(mainloop.slabs):
+                da = _slice_of(acc_of, slab, own, pieces.height * config.is_crowded, config.height)
+                h = [pieces.read(work, ours, slab * per_slab + i, line, size) for i in range(parts)]
+                h = [part.astype(jnp.float32) for part in h]
+                as_read = functools.partial(_as_read, mainloop, refs.epilogue, work, slab, own)
                 dh, dw, scaled = differentiate(options, h, slot_weights, da, as_read)
                 yield from [*dh, scaled][:per_slab]
                 if inner % mainloop.width:  # A slab past the last feature holds anything.
                     dw = jnp.where(mainloop.feature(work, slab) < inner, dw, 0)
                 terms.append(dw)
-            store_warp_sums(_total(terms), refs.epilogue.partial_dw_smem.at[ours, work.consumer])
+            sums_smem = refs.epilogue.partial_dw_smem.at[ours, work.consumer]
+            store_warp_sums(_total(terms), sums_smem, line)
 
-        chunks.write(work, stage, pieces_of)
+        def write(ours: Scalar, line: Scalar, row: Scalar) -> None:
+            pieces.write(work, ours, pieces_of(ours, line, row), line, transpose=True)
+
+        chunks.loop(work, stage, size, write)
 
     def store(refs: GemmRefs[Any, _Refs], work: Work, index: Scalar, stage: Scalar) -> None:
         targets: list[Target] = []
@@ -139,7 +156,7 @@ def differentiate(
     da: Array,
     as_read: Callable[[Array], Array],
 ) -> tuple[list[Array], Array, Array]:
-    """dh for each part, each feature's term of dw, and a′. All are [64, chunk]."""
+    """dh for each part, each feature's term of dw, and a′. All are [64, rows]."""
     allow_autodiff_in_kernels()
     function = functools.partial(activate, options.activation, curves=CURVES_WITH_SLOPES)
     if not options.weight_on_input:
@@ -163,14 +180,27 @@ def _annotate(refs: GemmRefs[Any, _Refs], work: Work) -> None:
     post_scales(refs.epilogue.scales_gmem, refs.epilogue.scales_smem, work)
 
 
+def _slice_of(acc_of: AccOf, slab: int, rows: pl.Slice, first: int, height: int) -> Acc:
+    """Registers have no addresses, so a branch for each slice from the `first` copies it out."""
+    size = int(rows.size)
+
+    def at(top: int) -> Acc:
+        return acc_of(slice(top, top + size))[slab]
+
+    if isinstance(rows.start, int):
+        return at(rows.start)
+    branches = [functools.partial(at, top) for top in range(first, height, size)]
+    return lax.switch(ptx.div(rows.start - first, size), branches)
+
+
 def _as_read(
-    mainloop: Mainloop, refs: _Refs, work: Work, slab: int, chunk: slice, a: Array
-) -> Float[Array, "64 chunk"]:
+    mainloop: Mainloop, refs: _Refs, work: Work, slab: int, rows: pl.Slice, a: Array
+) -> Float[Array, "64 rows"]:
     """The activations as the second GEMM read them."""
     if refs.scales_gmem is None:
         return a
     return as_rounded(
-        a, read_by_row(refs.scales_smem[slab], work, chunk), mainloop.weights.quantized
+        a, read_by_row(refs.scales_smem[slab], work, rows), mainloop.weights.quantized
     )
 
 

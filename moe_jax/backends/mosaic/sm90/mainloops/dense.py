@@ -83,7 +83,7 @@ class DenseMainloop(Mainloop):
                 b = self.rows_operand(work, stage, line)
                 accs[slab] = wgmma.start(accs[slab], a, b, step + line, extents[slab])
                 if line == slab == 0:
-                    wgmma.wait(1)  # The step before has finished; this one goes on.
+                    wgmma.wait(wgmma.groups_of(extents[0]))  # For the step before, and no more.
                     release()
             return accs
 

@@ -8,6 +8,7 @@ from moe_jax.backends.mosaic.primitives.smem import SLAB, line_width
 from moe_jax.backends.mosaic.schedule.config import (
     HEIGHTS,
     ROW_MULTIPLE,
+    TALLEST_UNPACKED,
     WIDEST,
     TileConfig,
     row_height,
@@ -37,6 +38,9 @@ def heights_of(scheme: str | None) -> tuple[int, ...]:
     """The tallest tiles leave no registers and no shared memory for scales."""
     if _kind_of(scheme) is BlockwiseMainloop:
         return (16, 32, CONSUMER_ROWS, 2 * CONSUMER_ROWS)
+    # int4_w4a8 holds its scales as floats too.
+    if issubclass(_kind_of(scheme), PackedMainloop) and scheme != "int4_w4a8":
+        return (*HEIGHTS[:-1], TALLEST_UNPACKED)
     return HEIGHTS if scheme is None else HEIGHTS[:-1]
 
 
@@ -89,7 +93,9 @@ def make_mainloop(
         consumers = 2 if features == WIDEST else 1
     all_k_lines = pl.cdiv(inputs // weights.k_spans, line_width(operand_dtype(rows, weights)))
     k_lines = stage_k_lines(height + shrink_lines(low_rank), features, all_k_lines)
-    config = TileConfig(height, features, sms, consumers, k_lines if effective <= SLAB else 1)
+    k_lines = k_lines if effective <= SLAB else 1
+    is_crowded = kind is PackedFp8Mainloop and height == TALLEST_UNPACKED
+    config = TileConfig(height, features, sms, consumers, k_lines, is_crowded)
     copies_results = low_rank is not None and weights.scheme is not None
     return kind(rows, weights, schedule, config, dtype, low_rank, copies_results)
 

@@ -75,10 +75,37 @@ def store_transposed(
     if interpreting():
         lines.results_smem[stage, pl.ds(first, values.shape[1])] = values.T
         return
-    address, thread = line_address(lines.stores_smem, stage, first), ptx.thread_index()
+    _stmatrix(values, _row_of_square(lines, stage, first))
+
+
+def load_transposed(
+    lines: LineViews, stage: Scalar, first: Scalar | int, count: int
+) -> Float[Array, "64 count"]:
+    """The reverse of `store_transposed`."""
+    if interpreting():
+        return lines.results_smem[stage, pl.ds(first, count)].T
+    load = "ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {{$0, $1, $2, $3}}, [$4 + {}];"
+    source, tops = _row_of_square(lines, stage, first), range(0, count * LINE, 16 * LINE)
+    words = [word for top in tops for word in ptx.asm(load.format(top), source, results=4)]
+    return from_words(words, lines.results_smem.dtype)
+
+
+def from_words(words: list[Scalar], dtype: Any) -> Float[Array, "64 n"]:
+    """The 16-bit floats whose pairs have these bits, by column and then by row."""
+
+    def emit(_: Any, words: list[Any]) -> Any:
+        pairs = [as_pair(word, dtype) for word in ptx.registers_of(words)]
+        return as_fragment(np.array(pairs, dtype=object), dtype)
+
+    result = plgpu.ShapeDtypeStruct((SLAB, 4 * len(words)), dtype, plgpu.Layout.WGMMA)
+    return plgpu.inline_mgpu(arg_types=([SCALAR] * len(words),), return_type=result)(emit)(words)
+
+
+def _row_of_square(lines: LineViews, stage: Scalar, first: Scalar | int) -> Scalar:
+    """The address that this lane gives `stmatrix` or `ldmatrix`, for 16 lines."""
+    thread = ptx.thread_index()
     line, piece = (thread & 7) | ((thread >> 1) & 8), ((thread >> 3) & 1) | ((thread >> 4) & 6)
-    target = address + line * LINE + (piece ^ (thread & 7)) * 16
-    _stmatrix(values, target)
+    return line_address(lines.stores_smem, stage, first + line) + (piece ^ (thread & 7)) * 16
 
 
 def store_in_quarters(values: Float[Array, "64 16"], quarters_smem: Ref, index: Scalar) -> None:
@@ -145,13 +172,14 @@ def store_transposed_wide(
     plgpu.inline_mgpu(arg_types=(plgpu.Layout.WGMMA, *[SCALAR] * 4))(emit)(values, *targets)
 
 
-def store_warp_sums(values: Float[Array, "64 n"], out_smem: Ref) -> None:
-    """Sum the 16 rows that each warp holds, into `out_smem` [4, n].
+def store_warp_sums(values: Float[Array, "64 n"], out_smem: Ref, first: Scalar) -> None:
+    """Sum the 16 rows that each warp holds, into `out_smem[warp, first:]`.
 
     Pallas's own sum would wait on barriers, in one scratch buffer for all warpgroups.
     """
     if interpreting():
-        out_smem[...] = values.reshape(WARPS, -1, values.shape[1]).sum(1)
+        count = values.shape[1]
+        out_smem[:, pl.ds(first, count)] = values.reshape(WARPS, -1, count).sum(1)
         return
 
     def emit(_: Any, values: Any, out: ir.Value, *position: Any) -> None:
@@ -163,7 +191,7 @@ def store_warp_sums(values: Float[Array, "64 n"], out_smem: Ref) -> None:
             vector.store(total, out, [warp, arith.addi(column, mgpu.c(8 * eighth, column.type))])
 
     store = plgpu.inline_mgpu(arg_types=(plgpu.Layout.WGMMA, plgpu.RefType(), SCALAR, SCALAR))
-    store(emit)(values, out_smem, ptx.warp_index(), 2 * rem(ptx.thread_index(), 4))
+    store(emit)(values, out_smem, ptx.warp_index(), first + 2 * rem(ptx.thread_index(), 4))
 
 
 def reciprocal(values: Float32[Array, "64 *n"]) -> Float32[Array, "64 *n"]:

@@ -7,7 +7,6 @@ order in the mainloop takes an eighth of its time, and on the way to shared memo
 from typing import Any
 
 import jax.numpy as jnp
-import numpy as np
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.mlir import ir
@@ -15,8 +14,8 @@ from jaxtyping import Array, Float
 
 from moe_jax.backends.mosaic.primitives import ptx
 from moe_jax.backends.mosaic.primitives.ptx import SCALAR, Scalar
-from moe_jax.backends.mosaic.primitives.smem import LINE, SLAB, LineViews, line_address
-from moe_jax.backends.mosaic.sm90.primitives.fragments import WARP_ROWS, as_fragment, as_pair
+from moe_jax.backends.mosaic.primitives.smem import LINE, LineViews, line_address
+from moe_jax.backends.mosaic.sm90.primitives.fragments import WARP_ROWS, from_words
 from moe_jax.compat import interpreting, mgpu_utils
 
 _HALVES = (0x5410, 0x7632)  # For `prmt`: the low halves of two words, and the high ones.
@@ -56,24 +55,15 @@ def load(lines: LineViews, stage: Scalar, first: Scalar | int, count: int) -> Fl
     """The reverse of `store`, for `count` lines."""
     if interpreting():
         return of(lines.results_smem[stage, pl.ds(first, count)].T)
-    dtype = lines.results_smem.dtype
-
-    def emit(_: Any, *places: Any) -> Any:
-        i32, pairs = ir.IntegerType.get_signless(32), []
-        for top in range(0, count * LINE, 8 * LINE):
-            text = f"""{{
-                .reg .b32 a, b;
-                ld.shared.b32 a, [$2 + {top}]; ld.shared.b32 b, [$3 + {top}];
-                prmt.b32 $0, a, b, {_HALVES[0]}; prmt.b32 $1, a, b, {_HALVES[1]};
-            }}"""
-            settings: Any = {"result_types": [i32] * 2, "has_side_effects": True}
-            words = mgpu_utils.inline_ptx(text, *ptx.registers_of(places), **settings)
-            pairs += [as_pair(word, dtype) for word in words]
-        return as_fragment(np.array(pairs, dtype=object), dtype)
-
-    result = plgpu.ShapeDtypeStruct((SLAB, count), dtype, plgpu.Layout.WGMMA)
-    run = plgpu.inline_mgpu(arg_types=(SCALAR, SCALAR), return_type=result)(emit)
-    return run(*_places(lines, stage, first))
+    places, words = _places(lines, stage, first), []
+    for top in range(0, count * LINE, 8 * LINE):
+        text = f"""{{
+            .reg .b32 a, b;
+            ld.shared.b32 a, [$2 + {top}]; ld.shared.b32 b, [$3 + {top}];
+            prmt.b32 $0, a, b, {_HALVES[0]}; prmt.b32 $1, a, b, {_HALVES[1]};
+        }}"""
+        words += ptx.asm(text, *places, results=2)
+    return from_words(words, lines.results_smem.dtype)
 
 
 def _places(lines: LineViews, stage: Scalar, first: Scalar | int) -> list[Scalar]:

@@ -21,7 +21,7 @@ from jaxtyping import Array, Float
 from moe_jax.backends.mosaic.primitives import ptx
 from moe_jax.backends.mosaic.primitives.ptx import Ref, Scalar
 from moe_jax.backends.mosaic.primitives.smem import SLAB
-from moe_jax.backends.mosaic.sm90.primitives.fragments import as_fragment, as_pair
+from moe_jax.backends.mosaic.sm90.primitives.fragments import as_fragment, as_pair, from_words
 from moe_jax.compat import interpreting, mgpu_utils
 from moe_jax.quant.codes import from_e2m1
 from moe_jax.quant.schemes import SCHEMES
@@ -158,14 +158,9 @@ def unpack_e4m3_scales(
     thread = ptx.thread_index()
     row = ((thread >> 1) & 48) | ((thread >> 2) & 7)
     address = ptx.shared_address(scales_smem) + (thread & 3) * features + first + row
-
-    def emit(_: Any, words: list[Any]) -> Any:
-        pairs = np.array([as_pair(word, dtype) for word in ptx.registers_of(words)], object)
-        return as_fragment(pairs.reshape(groups, 1, 2).repeat(2, axis=1), dtype)
-
-    result = plgpu.ShapeDtypeStruct((SLAB, SLAB), dtype, plgpu.Layout.WGMMA)
-    spread = plgpu.inline_mgpu(arg_types=([ptx.SCALAR] * 8,), return_type=result)(emit)
-    return spread(ptx.asm(text, address, results=8))
+    words = ptx.asm(text, address, results=2 * groups)
+    # A group's 16 columns are two registers of each of the thread's two rows.
+    return from_words([it for i in range(0, len(words), 2) for it in words[i : i + 2] * 2], dtype)
 
 
 def unpack_words(

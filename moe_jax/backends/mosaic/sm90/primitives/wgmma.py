@@ -34,6 +34,8 @@ WIDTH_STEP = 8
 # In a CTA of four warpgroups ptxas takes no wider instruction, whatever registers the consumers
 # are given later. So a wider accumulator is split at a column, except in wgrad's smaller CTA.
 _WIDEST, _SPLIT = 192, 128
+_FEW_WIDTHS = 4
+_FENCE, _COMMIT = "wgmma.fence.sync.aligned;", "wgmma.commit_group.sync.aligned;"
 LIFT = 32 * 255**2  # More than any line of int8 products can fall below zero: 128·128·127.
 
 
@@ -62,6 +64,14 @@ class Extent(NamedTuple):
 
     widths: Sequence[int]
     columns: Scalar
+
+
+def groups_of(extent: Extent | None) -> int:
+    """How many a `start` from shared memory counts as in a `wait`.
+
+    ptxas takes 10 ms for each wide wgmma. So with many widths, each loops twice over half a line.
+    """
+    return 2 if extent and len(extent.widths) > _FEW_WIDTHS else 1
 
 
 def acc_dtype(operands: jnp.dtype) -> Any:
@@ -101,7 +111,7 @@ def start(
     width, dtype = acc.shape[1], acc.dtype
     if interpreting():
         return _by_dot(acc, a, b, step, extent) + (0 if ones_smem is None else LIFT)
-    text = _text(width, a, b, extent.widths if extent else None, ones_smem is not None)
+    text = _text(width, a, b, extent, ones_smem is not None)
 
     def emit(_: Any, acc: Any, operands: list[Any]) -> Any:
         i32 = ir.IntegerType.get_signless(32)
@@ -157,15 +167,16 @@ def finish(started: Tree) -> Tree:
     return jax.tree.map(lax.optimization_barrier, started)  # Keeps each use after the wait.
 
 
-def _text(width: int, a: Left, b: Operand, widths: Sequence[int] | None, lifts: bool) -> str:
+def _text(width: int, a: Left, b: Operand, extent: Extent | None, lifts: bool) -> str:
     """PTX that gives the accumulator. Its inputs are b, the step, the choice, a and the ones."""
     b_address, step, choice, *a_registers = (f"${width // 2 + i}" for i in range(3 + 16))
     kind, count = ptx.TYPES[b.lines_smem.dtype.name], line_bytes(b.lines_smem) // QUARTER
+    groups = groups_of(extent) if isinstance(a, Operand) else 1
     text = ["{ .reg .pred adds; .reg .b32 low; .reg .b64 a<4>, b<4>;"]
     text += [f"setp.ne.b32 adds, {step}, 0;", *_descriptors("b", b_address, b)]
     if isinstance(a, Operand):
         text += _descriptors("a", a_registers[0], a)
-        sources = [f"a{i}" for i in range(count)]
+        sources = [f"a{i}" for i in range(count // groups)]
         transposes = f", {int(a.transposed)}, {int(b.transposed)}"
     else:
         sources = [_braced(a_registers[4 * i : 4 * i + 4]) for i in range(a.shape[1] // 16)]
@@ -187,18 +198,34 @@ def _text(width: int, a: Left, b: Operand, widths: Sequence[int] | None, lifts: 
     def instructions(n: int) -> list[str]:
         runs = [(0, _SPLIT), (_SPLIT, n - _SPLIT)] if splits and n > _SPLIT else [(0, n)]
         issued = [instruction for run in runs for instruction in on_columns(*run)]
-        return ["wgmma.fence.sync.aligned;", *issued, "wgmma.commit_group.sync.aligned;"]
+        issued = [_FENCE, *issued, _COMMIT]
+        return issued if groups == 1 else _twice(f"again{n}", issued)
 
     if splits := width > _WIDEST and not b.transposed:
         further = _SPLIT * line_bytes(b.lines_smem) // 16
         text += [".reg .b64 c<4>;", *(f"add.u64 c{i}, b{i}, {further};" for i in range(count))]
-    text += instructions(width) if widths is None else _switch(choice, widths, instructions)
+    text += _switch(choice, extent.widths, instructions, groups) if extent else instructions(width)
     return "\n".join([*text, "}"])
 
 
-def _switch(choice: str, widths: Sequence[int], body_of: Callable[[int], list[str]]) -> list[str]:
-    """The empty case commits a group too, since waits count them."""
-    cases = {0: ["wgmma.commit_group.sync.aligned;"]} | {n: body_of(n) for n in widths}
+def _twice(label: str, body: list[str]) -> list[str]:
+    """Run `body` on the first two descriptors of each operand, and then on the other two."""
+    onward = [f"mov.b64 {name}{i}, {name}{i + 2};" for name in "ab" for i in (0, 1)]
+    onward += ["setp.eq.b32 adds, 0, 0; not.pred again, again;", f"@again bra.uni {label};"]
+    return [
+        "{ .reg .pred again; setp.ne.b32 again, 0, 0;",
+        f'{label}: .pragma "nounroll";',
+        *body,
+        *onward,
+        "}",
+    ]
+
+
+def _switch(
+    choice: str, widths: Sequence[int], body_of: Callable[[int], list[str]], groups: int
+) -> list[str]:
+    """The empty case commits its `groups` too, since waits count them."""
+    cases = {0: [_FENCE, *[_COMMIT] * groups]} | {n: body_of(n) for n in widths}
     needs = range(0, widths[-1] + 1, WIDTH_STEP)
     labels = [f"n{min(n for n in cases if n >= need)}" for need in needs]
     text = [f"cases: .branchtargets {', '.join(labels)};"]
