@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
@@ -19,18 +20,17 @@ from moe_jax.backends.mosaic.primitives.ptx import Ref, Scalar, ceil_div, div, r
 from moe_jax.backends.mosaic.schedule.config import ROW_MULTIPLE
 from moe_jax.backends.mosaic.schedule.work_tiles import WorkTile
 from moe_jax.backends.mosaic.sm90.low_rank import operand_stages
-from moe_jax.backends.mosaic.sm90.mainloop import Mainloop
+from moe_jax.backends.mosaic.sm90.mainloop import AccOf, Mainloop
 from moe_jax.backends.mosaic.sm90.pipeline import Work
 from moe_jax.backends.mosaic.sm90.primitives import interleaved
 from moe_jax.backends.mosaic.sm90.primitives.fragments import (
+    Acc,
     load_transposed,
     store_transposed,
     store_transposed_wide,
 )
 
 Target = tuple[Ref, tuple[Any, ...]]  # An output [n, ...], and a piece's index on its other axes.
-# Writes a slice of rows, given its store stage, its first line there and its first row in the tile.
-WriteSlice = Callable[[Scalar, Any, Any], None]
 
 SLICE = 32  # The rows that are finished at a time. With more, the registers would not suffice.
 _COPY_HEIGHTS = (32, 8, 1)  # Each has a tensor map of its own, and those are slow to compile.
@@ -81,12 +81,11 @@ class Pieces(NamedTuple):
             else:
                 store_transposed(values, lines, stage, first)
 
-    def read(
-        self, work: Work, stage: Scalar, piece: int, top: Scalar, count: int
-    ) -> Float[Array, "64 count"]:
-        """So many lines of a piece of 16-bit floats from its `top`-th, transposed."""
+    def read(self, work: Work, at: "Slice", piece: int) -> Float[Array, "64 rows"]:
+        """A slice's lines of a piece of 16-bit floats, transposed."""
         load = interleaved.load if self.is_interleaved else load_transposed
-        return load(work.pipe.lines, stage, self.first_line(work.consumer, piece) + top, count)
+        first = self.first_line(work.consumer, piece) + at.line
+        return load(work.pipe.lines, at.stage, first, int(at.rows.size))
 
     def store(
         self,
@@ -129,6 +128,15 @@ class Pieces(NamedTuple):
             left = rem(left, size)
 
 
+class Slice(NamedTuple):
+    """Some of a tile's rows, as `Chunks.loop` comes to them."""
+
+    rows: pl.Slice
+    stage: Scalar  # Their store stage.
+    line: Scalar | int  # Their first in each of its pieces.
+    acc_of: Callable[[int], Acc]  # Given a slab.
+
+
 class Chunks(NamedTuple):
     """Results that leave transposed, a chunk of rows in each store stage and a piece for a slab."""
 
@@ -154,22 +162,37 @@ class Chunks(NamedTuple):
         for index in range(pl.cdiv(height, chunk)):
             ptx.when(index * chunk < work.tile.rows)(functools.partial(one_chunk, index))
 
-    def loop(self, work: Work, stage: Scalar, size: int, write: WriteSlice) -> None:
-        """As `write`, for every `size` rows, but an epilogue is not compiled for each of them.
+    def loop(
+        self,
+        work: Work,
+        stage: Scalar,
+        acc_of: AccOf,
+        pieces_of: Callable[[Slice], Iterable[Array]],
+    ) -> None:
+        """As `write`, but a long epilogue is not compiled anew for each slice.
 
         All accumulators stay alive in a loop. So where they crowd it, the first chunk goes before.
         """
-        chunk, first = self.pieces.height, operand_stages(self.mainloop, work.tile)
-        if is_crowded := self.mainloop.config.is_crowded:
+        config, chunk = self.mainloop.config, self.pieces.height
+        size = min(SLICE // 2 if config.is_crowded else SLICE, config.height)
+        first, before = operand_stages(self.mainloop, work.tile), int(config.is_crowded)
+        looped = range(before * chunk, config.height, size)
+
+        def one_slice(ours: Scalar, line: Any, row: Any) -> None:
+            own = functools.partial(_rows_of_slab, acc_of, looped, row)
+            values = pieces_of(Slice(pl.ds(row, size), ours, line, own))
+            self.pieces.write(work, ours, values, line, transpose=True)
+
+        if before:
             with store_stage(work, stage, first) as ours:
                 for line in range(0, chunk, size):
-                    write(ours, line, line)
+                    one_slice(ours, line, line)
 
-        @pl.loop(int(is_crowded), self.store_stages(work.tile))
+        @pl.loop(before, self.store_stages(work.tile))
         def _one_chunk(index: Scalar) -> None:
             slices = ceil_div(self.span(work.tile, index)[1], size)
             with store_stage(work, stage, first + index) as ours:
-                pl.loop(0, slices)(lambda i: write(ours, i * size, index * chunk + i * size))
+                pl.loop(0, slices)(lambda i: one_slice(ours, i * size, index * chunk + i * size))
 
     def span(self, tile: WorkTile, index: Scalar) -> tuple[Scalar, Scalar]:
         """A chunk's first sorted row, and its number of rows."""
@@ -178,6 +201,18 @@ class Chunks(NamedTuple):
 
     def store(self, work: Work, index: Scalar, stage: Scalar, targets: Sequence[Target]) -> None:
         self.pieces.store_rows(work, stage, targets, *self.span(work.tile, index))
+
+
+def _rows_of_slab(acc_of: AccOf, looped: range, row: Scalar | int, slab: int) -> Acc:
+    """Registers have no addresses, so in a loop a branch for each slice copies it out."""
+
+    def at(top: int) -> Acc:
+        return acc_of(slice(top, top + looped.step))[slab]
+
+    if isinstance(row, int):
+        return at(row)
+    branches = [functools.partial(at, top) for top in looped]
+    return lax.switch(div(row - looped.start, looped.step), branches)
 
 
 def in_chunks(mainloop: Mainloop, pieces: int) -> Chunks:

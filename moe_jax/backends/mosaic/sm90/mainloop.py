@@ -84,7 +84,7 @@ class Mainloop(abc.ABC):
             quantises itself to spare a launch.
         dtype: of the results.
         low_rank: LoRA's term, which `low_rank.py` adds.
-        copies_results: whether all of the scaled accumulators are needed at once.
+        copies_results: whether the epilogue needs the accumulators' registers for other values.
     """
 
     rows: Rows

@@ -30,12 +30,11 @@ from moe_jax.backends.mosaic.primitives import ptx, tma
 from moe_jax.backends.mosaic.primitives.launch import Buffer
 from moe_jax.backends.mosaic.primitives.ptx import WARPS, Ref, Scalar
 from moe_jax.backends.mosaic.primitives.smem import SLAB
-from moe_jax.backends.mosaic.sm90.epilogue import SLICE, Chunks, Pieces, Target, columns_of
+from moe_jax.backends.mosaic.sm90.epilogue import SLICE, Chunks, Pieces, Slice, Target, columns_of
 from moe_jax.backends.mosaic.sm90.gemm import Epilogue, run_gemm
 from moe_jax.backends.mosaic.sm90.kernels.curves import CURVES_WITH_SLOPES
 from moe_jax.backends.mosaic.sm90.low_rank import multiply
 from moe_jax.backends.mosaic.sm90.mainloop import (
-    AccOf,
     GemmRefs,
     Mainloop,
     by_row_buffer,
@@ -43,12 +42,7 @@ from moe_jax.backends.mosaic.sm90.mainloop import (
     read_by_row,
 )
 from moe_jax.backends.mosaic.sm90.pipeline import PerStage, Work
-from moe_jax.backends.mosaic.sm90.primitives.fragments import (
-    ROUNDER,
-    Acc,
-    reciprocal,
-    store_warp_sums,
-)
+from moe_jax.backends.mosaic.sm90.primitives.fragments import ROUNDER, reciprocal, store_warp_sums
 from moe_jax.compat import allow_autodiff_in_kernels
 from moe_jax.quant.array import QuantizedArray
 from moe_jax.quant.codes import limit_of
@@ -78,7 +72,6 @@ def dgrad_act(
         crowded = dataclasses.replace(mainloop.config, is_crowded=True)
         mainloop = dataclasses.replace(mainloop, config=crowded, copies_results=True)
     config, (parts, rows, inner) = mainloop.config, hidden.shape
-    size = min(SLICE // 2 if config.is_crowded else SLICE, config.height)  # Of a slice of rows.
     per_slab, scales = parts + keep_scaled, None if options.weight_on_input else scales
     pieces = Pieces(
         mainloop.slabs * per_slab, min(SLICE, config.height), 1, mainloop.is_interleaved
@@ -86,29 +79,23 @@ def dgrad_act(
     chunks = Chunks(mainloop, pieces)
 
     def compute(refs: GemmRefs[Any, _Refs], work: Work, stage: Scalar) -> None:
-        acc_of = multiply(mainloop, refs, work, stage)
-
-        def pieces_of(ours: Scalar, line: Scalar, row: Scalar) -> Iterator[Array]:
+        def pieces_of(at: Slice) -> Iterator[Array]:
             """A slab is written before the next is read, or the registers would not suffice."""
-            own, terms = pl.ds(row, size), []
-            slot_weights = read_by_row(refs.rows.slot_weights_smem, work, own)
+            slot_weights, terms = read_by_row(refs.rows.slot_weights_smem, work, at.rows), []
             for slab in range(mainloop.slabs):
-                da = _slice_of(acc_of, slab, own, pieces.height * config.is_crowded, config.height)
-                h = [pieces.read(work, ours, slab * per_slab + i, line, size) for i in range(parts)]
+                da, first = at.acc_of(slab), slab * per_slab
+                h = [pieces.read(work, at, first + i) for i in range(parts)]
                 h = [part.astype(jnp.float32) for part in h]
-                as_read = functools.partial(_as_read, mainloop, refs.epilogue, work, slab, own)
+                as_read = functools.partial(_as_read, mainloop, refs.epilogue, work, slab, at.rows)
                 dh, dw, scaled = differentiate(options, h, slot_weights, da, as_read)
                 yield from [*dh, scaled][:per_slab]
                 if inner % mainloop.width:  # A slab past the last feature holds anything.
                     dw = jnp.where(mainloop.feature(work, slab) < inner, dw, 0)
                 terms.append(dw)
-            sums_smem = refs.epilogue.partial_dw_smem.at[ours, work.consumer]
-            store_warp_sums(_total(terms), sums_smem, line)
+            sums_smem = refs.epilogue.partial_dw_smem.at[at.stage, work.consumer]
+            store_warp_sums(_total(terms), sums_smem, at.line)
 
-        def write(ours: Scalar, line: Scalar, row: Scalar) -> None:
-            pieces.write(work, ours, pieces_of(ours, line, row), line, transpose=True)
-
-        chunks.loop(work, stage, size, write)
+        chunks.loop(work, stage, multiply(mainloop, refs, work, stage), pieces_of)
 
     def store(refs: GemmRefs[Any, _Refs], work: Work, index: Scalar, stage: Scalar) -> None:
         targets: list[Target] = []
@@ -178,19 +165,6 @@ def post_scales(scales_gmem: Ref, scales_smem: Sequence[Ref], work: Work) -> Non
 def _annotate(refs: GemmRefs[Any, _Refs], work: Work) -> None:
     """The two consumers' slabs of one number make up a block."""
     post_scales(refs.epilogue.scales_gmem, refs.epilogue.scales_smem, work)
-
-
-def _slice_of(acc_of: AccOf, slab: int, rows: pl.Slice, first: int, height: int) -> Acc:
-    """Registers have no addresses, so a branch for each slice from the `first` copies it out."""
-    size = int(rows.size)
-
-    def at(top: int) -> Acc:
-        return acc_of(slice(top, top + size))[slab]
-
-    if isinstance(rows.start, int):
-        return at(rows.start)
-    branches = [functools.partial(at, top) for top in range(first, height, size)]
-    return lax.switch(ptx.div(rows.start - first, size), branches)
 
 
 def _as_read(

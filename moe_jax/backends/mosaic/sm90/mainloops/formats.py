@@ -38,7 +38,7 @@ def heights_of(scheme: str | None) -> tuple[int, ...]:
     """The tallest tiles leave no registers and no shared memory for scales."""
     if _kind_of(scheme) is BlockwiseMainloop:
         return (16, 32, CONSUMER_ROWS, 2 * CONSUMER_ROWS)
-    # int4_w4a8 holds its scales as floats too.
+    # int4_w4a8 needs more registers for its units.
     if issubclass(_kind_of(scheme), PackedMainloop) and scheme != "int4_w4a8":
         return (*HEIGHTS[:-1], TALLEST_UNPACKED)
     return HEIGHTS if scheme is None else HEIGHTS[:-1]

@@ -172,7 +172,7 @@ def store_transposed_wide(
     plgpu.inline_mgpu(arg_types=(plgpu.Layout.WGMMA, *[SCALAR] * 4))(emit)(values, *targets)
 
 
-def store_warp_sums(values: Float[Array, "64 n"], out_smem: Ref, first: Scalar) -> None:
+def store_warp_sums(values: Float[Array, "64 n"], out_smem: Ref, first: Scalar | int) -> None:
     """Sum the 16 rows that each warp holds, into `out_smem[warp, first:]`.
 
     Pallas's own sum would wait on barriers, in one scratch buffer for all warpgroups.

@@ -98,10 +98,8 @@ def _e2m1_as_bfloat(bit: int) -> str:
 
     A byte's two codes are spread at once, in instructions that ptxas shares between them.
     """
-    shifts = (
-        "shr.u32 a, $1, 6; mov.b32 b, $1;" if bit >= 8 else "shl.b32 a, $1, 2; shl.b32 b, $1, 8;"
-    )
-    both = f"{shifts} lop3.b32 a, a, b, 0x01DC01DC, {_CHOOSE};"
+    magnitudes, signs = ("shr.u32 a, $1, 6;", 0) if bit >= 8 else ("shl.b32 a, $1, 2;", 8)
+    both = f"{magnitudes} shl.b32 b, $1, {signs}; lop3.b32 a, a, b, 0x01DC01DC, {_CHOOSE};"
     return f"{both} shl.b32 a, a, {4 - bit % 8}; and.b32 $0, a, 0x81C081C0;"
 
 

@@ -210,15 +210,10 @@ def _text(width: int, a: Left, b: Operand, extent: Extent | None, lifts: bool) -
 
 def _twice(label: str, body: list[str]) -> list[str]:
     """Run `body` on the first two descriptors of each operand, and then on the other two."""
-    onward = [f"mov.b64 {name}{i}, {name}{i + 2};" for name in "ab" for i in (0, 1)]
-    onward += ["setp.eq.b32 adds, 0, 0; not.pred again, again;", f"@again bra.uni {label};"]
-    return [
-        "{ .reg .pred again; setp.ne.b32 again, 0, 0;",
-        f'{label}: .pragma "nounroll";',
-        *body,
-        *onward,
-        "}",
-    ]
+    text = ["{ .reg .pred again; setp.ne.b32 again, 0, 0;", f'{label}: .pragma "nounroll";', *body]
+    text += [f"mov.b64 {name}{i}, {name}{i + 2};" for name in "ab" for i in (0, 1)]
+    text += ["setp.eq.b32 adds, 0, 0; not.pred again, again;", f"@again bra.uni {label};"]
+    return [*text, "}"]
 
 
 def _switch(
