@@ -124,6 +124,18 @@ def _with_gradients(layer, dy, options):
     return {name: array for name, array in named.items() if array is not None}
 
 
+@functools.partial(jax.jit, static_argnames=("backend", "activation"))
+def with_frozen_experts(x, routing, experts, *, backend, activation="silu"):
+    """The output, and the gradients of x and the routing weights. The experts may be quantised."""
+
+    def run(x, weights):
+        own = Routing(routing.ids, weights)
+        return fused_moe(x, own, experts, backend=backend, activation=activation)
+
+    y, pull_back = jax.vjp(run, x, routing.weights)
+    return y, *pull_back(normal(7, y.shape, "bfloat16").astype(y.dtype))
+
+
 @functools.partial(jax.jit, static_argnums=(1, 2, 3))
 def summed_gradients(layer, count, activation, backend, start=0.0):
     """`start` plus `count` times the experts' gradients, summed in refs as the manual shows."""

@@ -27,6 +27,7 @@ from tests.layers import (
     normal,
     on_gpu,
     random_layer,
+    with_frozen_experts,
 )
 from tests.stand_in import STAND_IN
 
@@ -314,19 +315,11 @@ def assert_dx_matches_reference(layer, name, backend, **options):
     skip_without_fp8(backend, name)
     x, routing, experts = quantized(layer, name)
 
-    @functools.partial(jax.jit, static_argnums=2)
-    def gradients(x, experts, backend):
-        def run(x, weights):
-            return fused_moe(x, Routing(routing.ids, weights), experts, backend=backend, **options)
+    y, dx, dweights = with_frozen_experts(x, routing, experts, backend=backend, **options)
 
-        y, pull_back = jax.vjp(run, x, routing.weights)
-        return y, pull_back(normal(7, y.shape, "bfloat16").astype(y.dtype))
-
-    y, (dx, dweights) = gradients(x, experts, backend)
-
-    expected_y, expected = gradients(in_float32(x), experts, "reference")
-    assert_close((y, dweights), (expected_y, expected[1]), 3e-2 if name in ROUNDING else 1e-2)
-    assert_close(dx, expected[0], 2e-2)
+    expected = with_frozen_experts(in_float32(x), routing, experts, backend="reference", **options)
+    assert_close((y, dweights), expected[::2], 3e-2 if name in ROUNDING else 1e-2)
+    assert_close(dx, expected[1], 2e-2)
 
 
 @pytest.mark.parametrize("backend", ["reference", "xla"])

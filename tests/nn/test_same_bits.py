@@ -8,11 +8,12 @@ import numpy as np
 import pytest
 from flax import nnx
 from jax.extend.mlir import ir
-from jax.sharding import AbstractDevice, AbstractMesh, AxisType
+from jax.sharding import AxisType
 
 from moe_jax import MoE
 from moe_jax.parallel import Normal
 from tests.big_layers import device_normal
+from tests.cards import on_card
 from tests.checkpoints.folders import FIXTURES
 from tests.layers import assert_close, relative_error
 from tests.nn.layers import AND_THE_REST, EVERYTHING, abstract_layer, call, make_layer
@@ -31,11 +32,6 @@ def with_gradients(layer, x, **arguments):
 
     gradients, results = nnx.grad(loss, argnums=(0, 1), has_aux=True)(layer, x)
     return results, gradients
-
-
-def traced_for(kind):
-    device = AbstractDevice(device_kind=kind, num_cores=132, platform="gpu")
-    return jax.sharding.use_abstract_mesh(AbstractMesh((), (), abstract_device=device))
 
 
 @pytest.mark.parametrize("kind", [None, AxisType.Explicit], ids=["one device", "fsdp"])
@@ -57,7 +53,7 @@ def test_on_a_cpu_it_is_the_same_layer(kind):
 
 def test_traced_for_a_gpu_it_runs_on_arrays_that_are_on_the_cpu():
     x = jax.device_put(X, jax.devices("cpu")[0])
-    with traced_for("NVIDIA H100"):
+    with on_card("NVIDIA H100"):
         actual = call(make_layer(**INVARIANT), x)
     assert_close(actual, call(make_layer(dtype=jnp.bfloat16), x), 1e-2)
 
@@ -84,7 +80,7 @@ def test_xla_neither_multiplies_matrices_nor_sums_floats_for_the_output(invarian
         return with_gradients(layer, x, ids=ids)[0]
 
     layer = abstract_layer(**ALL | INVARIANT | {"batch_invariant": invariant})
-    with traced_for("NVIDIA H100"):
+    with on_card("NVIDIA H100"):
         traced = jax.jit(outputs).trace(layer, X[0, :1], np.int32([[0, 1]]))
         module = traced.lower(lowering_platforms=("cuda",)).compiler_ir()
 
@@ -127,7 +123,7 @@ def test_settings_that_it_cannot_keep_are_refused(options, message):
 )
 def test_calls_that_would_leave_the_kernels_are_refused(kind, options, message):
     layer = abstract_layer(**INVARIANT | options)
-    with traced_for(kind), pytest.raises(ValueError, match=f"cannot be kept: .*{message}"):
+    with on_card(kind), pytest.raises(ValueError, match=f"cannot be kept: .*{message}"):
         jax.eval_shape(call, layer, X)
 
 

@@ -10,7 +10,7 @@ import warnings
 import jax
 import numpy as np
 import pytest
-from jax.sharding import AbstractDevice, AbstractMesh, PartitionSpec
+from jax.sharding import PartitionSpec
 
 from moe_jax import (
     Activation,
@@ -25,6 +25,7 @@ from moe_jax.backends.triton.extra import trouble
 from moe_jax.compat import HAS_MOSAIC
 from moe_jax.device import device_of
 from tests import stand_in
+from tests.cards import on_card
 from tests.layers import (
     assert_close,
     assert_conforms,
@@ -41,11 +42,6 @@ needs_mosaic = pytest.mark.skipif(not HAS_MOSAIC, reason="needs jax 0.11.2")
 
 def changed(**arrays):
     return x, routing, dataclasses.replace(experts, **arrays)
-
-
-def on_device(kind, platform="gpu"):
-    device = AbstractDevice(device_kind=kind, num_cores=132, platform=platform)
-    return jax.sharding.use_abstract_mesh(AbstractMesh((), (), abstract_device=device))
 
 
 def choice_for(layer):
@@ -152,7 +148,7 @@ def test_a_registered_backend_needs_only_a_matmul():
     ],
 )
 def test_auto_says_what_it_takes_and_why(kind, layer, name, reason):
-    with on_device(kind):
+    with on_card(kind):
         choice = choice_for(random_layer(**{"dtype": "bfloat16"} | layer))
     assert choice.name == name
     assert reason in choice.reason
@@ -172,7 +168,7 @@ def test_auto_says_what_it_takes_and_why(kind, layer, name, reason):
     ],
 )
 def test_a_card_is_known_by_its_name_and_not_by_its_number_alone(kind, capability):
-    with on_device(kind):
+    with on_card(kind):
         assert device_of(x).capability == capability
 
 
@@ -180,7 +176,7 @@ def test_a_card_is_known_by_its_name_and_not_by_its_number_alone(kind, capabilit
 def test_mosaic_by_name_refuses_another_gpu(kind):
     layer = random_layer(dtype="bfloat16")
     matmul = functools.partial(grouped_matmul, group_sizes=[19], backend="mosaic")
-    with on_device(kind):
+    with on_card(kind):
         with pytest.raises(ValueError, match=f"needs a Hopper GPU, and the device is {kind}"):
             jax.eval_shape(functools.partial(fused_moe, backend="mosaic"), *layer)
         with pytest.raises(ValueError, match="needs a Hopper GPU"):
@@ -226,7 +222,7 @@ def test_float16_does_not_overflow_before_the_weight_on_its_input(backend, x_gai
 
 
 def test_auto_warns_once_when_a_gpu_gets_plain_xla():
-    with on_device("Tesla T4"), pytest.warns(UserWarning, match="slow xla.*T4") as caught:
+    with on_card("Tesla T4"), pytest.warns(UserWarning, match="slow xla.*T4") as caught:
         for tokens in (3, 4):
             jax.eval_shape(fused_moe, *random_layer(tokens))
     assert len(caught) == 1
@@ -236,7 +232,7 @@ def test_auto_warns_once_when_a_gpu_gets_plain_xla():
 @pytest.mark.parametrize("fuse", [True, False])
 def test_a_call_traced_for_hopper_still_runs_on_the_cpu(fuse):
     layer = jax.device_put(random_layer(dtype="bfloat16", bias=True), jax.devices("cpu")[0])
-    with on_device("NVIDIA H100 80GB HBM3"):
+    with on_card("NVIDIA H100 80GB HBM3"):
         assert "moe_wgrad" in str(jax.make_jaxpr(lambda it: with_gradients(it, fuse=fuse))(layer))
         assert_conforms(layer, fuse=fuse)
 
@@ -245,7 +241,7 @@ def test_a_call_traced_for_hopper_still_runs_on_the_cpu(fuse):
 def test_fp8_training_traced_for_hopper_still_runs_on_the_cpu():
     layer = jax.device_put(random_layer(dtype="bfloat16", bias=True), jax.devices("cpu")[0])
     step = functools.partial(with_gradients, scheme="fp8_block")
-    with on_device("NVIDIA H100 80GB HBM3"):
+    with on_card("NVIDIA H100 80GB HBM3"):
         assert "moe_dgrad_act_blockwise" in str(jax.make_jaxpr(step)(layer))
         got = step(layer)
     assert_close(got, step(layer, backend="reference"), 5e-2)

@@ -67,8 +67,9 @@ def test_every_activation_and_its_derivative(name):
         ("int8_block", {}, ["gemm_blockwise", "quantize_rows", "gemm_act_blockwise"]),
         ("int8_w8a16", {"group_size": 32, "zero_points": True}, ["gemm", "gemm_act"]),
         ("mxfp4", {}, ["gemm", "gemm_act"]),
+        ("mxfp4_w4a8", {}, ["gemm", "quantize_rows", "quantize_rows", "gemm_act"]),
     ],
-    ids=["int8_channel", "fp8_block", "int8_block", "int8_w8a16", "mxfp4"],
+    ids=["int8_channel", "fp8_block", "int8_block", "int8_w8a16", "mxfp4", "mxfp4_w4a8"],
 )
 def test_quantised_formats(scheme, settings, kernels, tokens):
     x, routing, experts = abstract_layer(tokens, 2880, 2880, 128, 8, bias=True)

@@ -12,7 +12,7 @@ from moe_jax.backends.base import Problem
 from moe_jax.backends.triton.extra import trouble
 from moe_jax.compat import HAS_MOSAIC
 from moe_jax.tiling import Tiling
-from tests.backends.triton.without_gpu import on_card
+from tests.cards import on_card
 from tests.layers import assert_close, random_layer, with_gradients
 
 

@@ -11,8 +11,9 @@ from jax.sharding import PartitionSpec as P
 from moe_jax import Routing, fused_moe, grouped_matmul, quantize
 from tests.adapters import random_lora
 from tests.backends.triton.test_interpreted import every_operation
-from tests.backends.triton.without_gpu import lowered, on_card
+from tests.backends.triton.without_gpu import lowered
 from tests.big_layers import QWEN, abstract_layer
+from tests.cards import on_card
 from tests.layers import random_layer
 
 pytestmark = pytest.mark.triton

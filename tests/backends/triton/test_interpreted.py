@@ -12,7 +12,6 @@ import pytest
 
 from moe_jax import (
     Activation,
-    Routing,
     choose_backend,
     fused_moe,
     grouped_matmul,
@@ -24,8 +23,16 @@ from moe_jax.backends.triton import load
 from moe_jax.formula import OPERATIONS, formula_of
 from tests.adapters import random_lora, with_lora_gradients
 from tests.backends.test_quantized import quantized, uneven_layer
-from tests.backends.triton.without_gpu import interpreting, on_card
-from tests.layers import ACTIVATIONS, assert_close, assert_conforms, normal, random_layer
+from tests.backends.triton.without_gpu import interpreting
+from tests.cards import on_card
+from tests.layers import (
+    ACTIVATIONS,
+    assert_close,
+    assert_conforms,
+    normal,
+    random_layer,
+    with_frozen_experts,
+)
 
 pytestmark = pytest.mark.triton
 
@@ -146,14 +153,9 @@ def test_gradients_pass_straight_through_the_rounding_of_rows():
     x, routing, experts = quantized(random_layer(9, 72, 40, 2, 1), "fp8_tensor")
     routing.ids[1] = -1
 
-    @functools.partial(jax.jit, static_argnums=0)
-    def gradients(backend):
-        def run(x, weights):
-            return fused_moe(x, Routing(routing.ids, weights), experts, backend=backend)
+    got = with_frozen_experts(x, routing, experts, backend="triton")
 
-        return jax.vjp(run, x, routing.weights)[1](normal(7, x.shape))
-
-    assert_close(gradients("triton"), gradients("xla"), 1e-5)
+    assert_close(got, with_frozen_experts(x, routing, experts, backend="xla"), 1e-5)
 
 
 @pytest.mark.parametrize(("scheme", "adapters"), [(None, 3), ("fp8_channel", None)])

@@ -11,7 +11,6 @@ from unittest import mock
 
 import jax
 import numpy as np
-from jax.sharding import AbstractDevice, AbstractMesh
 
 from moe_jax.backends.triton.extra import trouble
 
@@ -21,11 +20,6 @@ if not trouble():
     from triton.runtime import interpreter
 
 _ONE_AT_A_TIME = threading.Lock()  # XLA runs callbacks in parallel, and the interpreter is global.
-
-
-def on_card(kind, sms=108):
-    device = AbstractDevice(device_kind=kind, num_cores=sms, platform="gpu")
-    return jax.sharding.use_abstract_mesh(AbstractMesh((), (), abstract_device=device))
 
 
 @dataclasses.dataclass(frozen=True)

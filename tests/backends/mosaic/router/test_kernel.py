@@ -7,10 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from jax.sharding import AbstractDevice, AbstractMesh
 
 from moe_jax import Routing, route
 from moe_jax.routing.selection import Selection
+from tests.cards import on_card
 from tests.routing.hard_cases import RULES, assert_same_routing, hard_logits
 from tests.routing.oracle import normal, route_slowly
 
@@ -146,8 +146,7 @@ def test_only_hopper_gets_the_kernel_and_like_layers_share_it(backend, kind, ker
     def model(logits):
         return [route(logits + layer, 1, backend=backend) for layer in range(3)]
 
-    device = AbstractDevice(device_kind=kind, num_cores=132, platform="gpu")
-    with jax.sharding.use_abstract_mesh(AbstractMesh((), (), abstract_device=device)):
+    with on_card(kind):
         assert count_kernels(model, jax.ShapeDtypeStruct((1, 8), "float32")) == kernels
 
 

@@ -1,16 +1,15 @@
 """Small cases in Pallas's interpreter, which runs the barriers, TMA and wgmma on a CPU."""
 
 import contextlib
-import functools
 
 import jax
 import numpy as np
 import pytest
-from jax.sharding import AbstractDevice, AbstractMesh
 
 from moe_jax import Experts, Tiling, fused_moe, grouped_matmul, quantize
 from tests.adapters import by_merging, random_lora, with_lora_gradients
 from tests.backends.mosaic.outer import assert_is_outer, uneven_outer
+from tests.cards import on_card
 from tests.layers import (
     ACTIVATIONS,
     assert_close,
@@ -20,6 +19,7 @@ from tests.layers import (
     normal,
     random_layer,
     summed_gradients,
+    with_frozen_experts,
     with_gradients,
 )
 
@@ -30,10 +30,9 @@ def interpreted(sms=2):
     from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks
     from jax.experimental.pallas import mosaic_gpu as plgpu
 
-    device = AbstractDevice(device_kind="NVIDIA H100", num_cores=sms, platform="gpu")
     with (
         jax.default_device(jax.devices("cpu")[0]),
-        jax.sharding.use_abstract_mesh(AbstractMesh((), (), abstract_device=device)),
+        on_card("NVIDIA H100", sms),
         plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams(detect_races=True)),
     ):
         yield
@@ -114,14 +113,11 @@ def test_each_way_of_reading_quantised_weights(scheme, settings, tolerance):
     x, routing, experts = random_layer(9, 264, 136, 2, 1, dtype="bfloat16", bias=True)
     experts = jax.device_get(quantize(experts, scheme, **settings))
 
-    @functools.partial(jax.jit, static_argnums=1)
-    def with_dx(x, backend):
-        y, pull_back = jax.vjp(lambda x: fused_moe(x, routing, experts, backend=backend), x)
-        return y, pull_back(normal(7, y.shape, "bfloat16").astype(y.dtype))
-
     with interpreted():
-        got = jax.device_get(with_dx(x, "mosaic"))
-    assert_close(got, with_dx(in_float32(x), "reference"), tolerance)
+        got = jax.device_get(with_frozen_experts(x, routing, experts, backend="mosaic"))
+    expected = with_frozen_experts(in_float32(x), routing, experts, backend="reference")
+    assert_close(got[:2], expected[:2], tolerance)
+    assert_close(got[2], expected[2], 3e-2)
 
 
 @pytest.mark.parametrize(

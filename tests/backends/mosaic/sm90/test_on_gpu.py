@@ -23,6 +23,7 @@ from tests.layers import (
     in_float32,
     normal,
     random_layer,
+    with_frozen_experts,
     with_gradients,
 )
 
@@ -113,20 +114,15 @@ def test_the_middling_heights_with_skewed_routing(tokens):
 def test_the_tallest_tiles_end_anywhere(scheme):
     sizes = [1, 15, 16, 17, 32, 33, 49, 100, 161, 176, 177, 192, 193, 700]
     ids = np.random.default_rng(0).permutation(np.arange(len(sizes)).repeat(sizes))
-    layer = big_layer(len(ids), 2440, 2568, len(sizes), 1).with_ids(ids[:, None].astype(np.int32))
-    experts = quantize(layer.experts, scheme) if scheme else layer.experts
+    layer = big_layer(len(ids), 2440, 2568, len(sizes), 1)
+    x, routing, experts = layer.with_ids(ids[:, None].astype(np.int32))
+    experts = quantize(experts, scheme) if scheme else experts
 
-    @functools.partial(jax.jit, static_argnums=2)
-    def by_row(x, experts, backend):
-        def run(x, weights):
-            return fused_moe(x, Routing(layer.routing.ids, weights), experts, backend=backend)
+    *got, dw = with_frozen_experts(x, routing, experts, backend="mosaic")
 
-        y, pull_back = jax.vjp(run, x, layer.routing.weights)
-        return y, *pull_back(normal(7, y.shape, "bfloat16").astype(y.dtype))
-
-    *got, dw = jax.device_get(by_row(layer.x, experts, "mosaic"))
-    *expected, expected_dw = jax.device_get(by_row(in_float32(layer.x), experts, "reference"))
-
+    *expected, expected_dw = with_frozen_experts(
+        in_float32(x), routing, experts, backend="reference"
+    )
     for ours, theirs in zip(in_float32(got), expected, strict=True):
         errors = np.linalg.norm(ours - theirs, axis=1) / np.linalg.norm(theirs, axis=1)
         assert errors.max() < 6e-2  # In every row.
