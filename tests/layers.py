@@ -125,7 +125,7 @@ def _with_gradients(layer, dy, options):
 
 
 @functools.partial(jax.jit, static_argnames=("backend", "activation"))
-def with_frozen_experts(x, routing, experts, *, backend, activation="silu"):
+def with_frozen_experts(x, routing, experts, dy=None, *, backend, activation="silu"):
     """The output, and the gradients of x and the routing weights. The experts may be quantised."""
 
     def run(x, weights):
@@ -133,7 +133,8 @@ def with_frozen_experts(x, routing, experts, *, backend, activation="silu"):
         return fused_moe(x, own, experts, backend=backend, activation=activation)
 
     y, pull_back = jax.vjp(run, x, routing.weights)
-    return y, *pull_back(normal(7, y.shape, "bfloat16").astype(y.dtype))
+    dy = normal(7, y.shape, "bfloat16") if dy is None else dy
+    return y, *pull_back(dy.astype(y.dtype))
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2, 3))

@@ -153,9 +153,9 @@ def test_gradients_pass_straight_through_the_rounding_of_rows():
     x, routing, experts = quantized(random_layer(9, 72, 40, 2, 1), "fp8_tensor")
     routing.ids[1] = -1
 
-    got = with_frozen_experts(x, routing, experts, backend="triton")
+    run = functools.partial(with_frozen_experts, x, routing, experts, normal(7, x.shape))
 
-    assert_close(got, with_frozen_experts(x, routing, experts, backend="xla"), 1e-5)
+    assert_close(run(backend="triton"), run(backend="xla"), 1e-5)
 
 
 @pytest.mark.parametrize(("scheme", "adapters"), [(None, 3), ("fp8_channel", None)])

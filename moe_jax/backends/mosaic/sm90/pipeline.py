@@ -43,7 +43,7 @@ _MOST_STAGES = 12
 _NO_MORE = -1  # In every field of a tile.
 # The registers of a thread in each role. With two consumers, that is all that there are.
 _PRODUCER, _CONSUMER, _SCHEDULER = 40, 224, 24
-_CROWDED = {_PRODUCER: 24, _CONSUMER: 232}  # A gather is then a little slower.
+_CROWDED = {_PRODUCER: 24, _CONSUMER: 232}  # In their place, if a tile `is_crowded`.
 _BESIDE_ONE_CONSUMER = 64  # Then there are some to spare.
 
 

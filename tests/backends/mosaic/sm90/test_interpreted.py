@@ -116,8 +116,7 @@ def test_each_way_of_reading_quantised_weights(scheme, settings, tolerance):
     with interpreted():
         got = jax.device_get(with_frozen_experts(x, routing, experts, backend="mosaic"))
     expected = with_frozen_experts(in_float32(x), routing, experts, backend="reference")
-    assert_close(got[:2], expected[:2], tolerance)
-    assert_close(got[2], expected[2], 3e-2)
+    assert_close(got, expected, tolerance)
 
 
 @pytest.mark.parametrize(
