@@ -10,10 +10,10 @@ from flax import nnx
 from moe_jax import Activation, MoE
 from moe_jax.nn import restore
 from moe_jax.parallel import Placement
+from tests.cards import on_card
 from tests.layers import assert_close, relative_error
 from tests.nn.layers import AND_THE_REST, EVERYTHING, abstract_layer, make_layer
 from tests.nn.storage import save
-from tests.nn.test_same_bits import traced_for
 from tests.routing.oracle import normal
 
 X = normal(2, 7, 16)
@@ -170,7 +170,7 @@ def test_under_linen_the_factors_are_a_collection_of_their_own():
 def test_a_batch_invariant_layer_refuses_more_adapters_than_are_fused():
     layer = abstract_layer(batch_invariant=True, dtype=jnp.bfloat16)
     adapted = nnx.eval_shape(lambda layer: with_lora(layer, adapters=65), layer)
-    with traced_for("NVIDIA H100"), pytest.raises(ValueError, match=r"65 adapters .* Pass fewer"):
+    with on_card("NVIDIA H100"), pytest.raises(ValueError, match=r"65 adapters .* Pass fewer"):
         jax.eval_shape(lambda layer: layer(X, adapter_ids=ADAPTER_IDS), adapted)
 
 
