@@ -22,7 +22,6 @@ from moe_jax import (
     register_backend,
 )
 from moe_jax.backends.triton.extra import trouble
-from moe_jax.compat import HAS_MOSAIC
 from moe_jax.device import device_of
 from tests import stand_in
 from tests.cards import on_card
@@ -34,10 +33,10 @@ from tests.layers import (
     random_layer,
     with_gradients,
 )
+from tests.parallel.meshes import needs_mosaic
 
 x, routing, experts = LAYER = random_layer(bias=True)
 SECOND_BEST = "xla" if trouble() else "triton"
-needs_mosaic = pytest.mark.skipif(not HAS_MOSAIC, reason="needs jax 0.11.2")
 
 
 def changed(**arrays):

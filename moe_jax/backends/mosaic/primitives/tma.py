@@ -91,7 +91,8 @@ def load_run(
     for top in range(0, most, WARPS * _RUN):
         text += [f"setp.gt.and.s32 p, $3, {top}, leads; add.s32 row, $4, {top};"]
         text += [f"@p {_copy(2)} [$0 + {top * LINE}], [$6, {{$5, row}}], [$1];"]
-    own, bytes_per_thread = _RUN * warp_index(), ptx.ceil_div(count, _RUN) * _RUN
+    own = _RUN * warp_index()
+    bytes_per_thread = ptx.ceil_div(count, _RUN) * (_RUN * LINE // WARPGROUP)
     target = ptx.shared_address(target_smem, (SWIZZLE,)) + own * LINE
     operands = target, barrier_address(barriers, stage), bytes_per_thread, count - own, first + own
     source = TensorMap(source_gmem, (_RUN, width), LINE)
