@@ -190,10 +190,15 @@ def _count_below(ascending: Int[Array, " n"], limits: Int[Array, " m"]) -> Int[A
     """`jnp.searchsorted`, which itself fails in a `shard_map` over only some of a mesh's axes."""
     count = jnp.zeros_like(limits, jnp.int32)
     for bit in reversed(range(len(ascending).bit_length())):
-        trial = count + 2**bit
-        is_below = ascending.at[trial - 1].get(mode="clip") < limits
-        count = jnp.where((trial <= len(ascending)) & is_below, trial, count)
+        count = _count_on(ascending, limits, count, 2**bit)
     return count
+
+
+@jax.jit  # So that it is traced once for all the bits.
+def _count_on(ascending: Array, limits: Array, count: Array, more: Array) -> Int[Array, " m"]:
+    trial = count + more
+    is_below = ascending.at[trial - 1].get(mode="clip") < limits
+    return jnp.where((trial <= len(ascending)) & is_below, trial, count)
 
 
 def _count(size: int) -> Int[Array, " size"]:
