@@ -26,7 +26,7 @@ from moe_jax.backends.mosaic import fallbacks, fp8_training
 from moe_jax.backends.mosaic.permute import scatter
 from moe_jax.backends.mosaic.permute.sort import leave_unsorted
 from moe_jax.backends.mosaic.router.kernel import route
-from moe_jax.backends.mosaic.schedule.config import HEIGHTS, TALLEST_TILE, WIDEST
+from moe_jax.backends.mosaic.schedule.config import HEIGHTS, TALLEST_TILE, TALLEST_UNPACKED, WIDEST
 from moe_jax.backends.mosaic.schedule.prefetch import worth_prefetching
 from moe_jax.backends.mosaic.schedule.work_tiles import Schedule, SlotSchedule, make_schedule
 from moe_jax.backends.mosaic.sm90.gemm import gathers_by_tma
@@ -146,7 +146,9 @@ class MosaicSteps:
         weights = as_weights(matrices, transpose=transpose, splits_k=True)
         schedule, features = _schedule_for(order, weights.scheme), self.tiling.down_features
         if weights.is_read_backwards:
-            schedule, features = _backwards_tiles(order)
+            schedule, features = order.schedule, None
+            if _has_tall_groups(order):  # Such tiles unpack each code half as often.
+                schedule, features = _with_height(order, TALLEST_TILE), WIDEST // 2
         source = rows.rows if isinstance(rows, _Quantized) else rows
         mainloop = make_mainloop(
             Rows(source), weights, schedule, rows.dtype, features, low_rank=low_rank
@@ -169,7 +171,10 @@ class MosaicSteps:
         rows = _gathered(source, order, weights.ravel())
         rows = _sorted_if_faster(rows, order, hidden.shape[2], by_tma=True)
         matrices = as_weights(w2, transpose=transpose)
-        mainloop = make_mainloop(rows, matrices, order.schedule, source.dtype, low_rank=low_rank)
+        schedule = order.schedule
+        if matrices.is_read_backwards and _has_tall_groups(order):
+            schedule = _with_height(order, TALLEST_UNPACKED)  # fp8's forward pass has fewer rows.
+        mainloop = make_mainloop(rows, matrices, schedule, source.dtype, low_rank=low_rank)
         return dgrad_act(mainloop, hidden, scales, options, keep_scaled)
 
     def fp8_hidden_gradient(
@@ -288,18 +293,21 @@ def weight_gradient(
 
 def _schedule_for(order: Order, scheme: str | None) -> Schedule | SlotSchedule:
     """The sort's own, unless this GEMM reads another scheme than the forward pass, as dgrad may."""
-    rows, experts = len(order.row_slots), len(order.bounds) - 1
     if order.schedule.height in heights_of(scheme):
         return order.schedule
-    return make_schedule(order.bounds, rows, height_for(rows, experts, scheme))
+    return _with_height(order, height_for(len(order.row_slots), len(order.bounds) - 1, scheme))
 
 
-def _backwards_tiles(order: Order) -> tuple[Schedule | SlotSchedule, int | None]:
-    """For dx through codes. Tiles twice as tall and half as wide unpack each code half as often."""
+def _has_tall_groups(order: Order) -> bool:
+    """Whether the usual one fills the tallest of the forward pass's tiles."""
     rows, experts = len(order.row_slots), len(order.bounds) - 1
-    if order.schedule.height < TALLEST_TILE // 2 or rows < experts * HEIGHTS[-1]:
-        return order.schedule, None
-    return make_schedule(order.bounds, rows, TALLEST_TILE), WIDEST // 2
+    return order.schedule.height >= TALLEST_TILE // 2 and rows >= experts * HEIGHTS[-1]
+
+
+def _with_height(order: Order, height: int) -> Schedule | SlotSchedule:
+    if order.schedule.height == height:
+        return order.schedule
+    return make_schedule(order.bounds, len(order.row_slots), height)
 
 
 def _gathered(source: Array, order: Order, slot_weights: Array | None = None) -> Rows:

@@ -270,9 +270,14 @@ class Mainloop(abc.ABC):
         if self.is_gathered:
             ptx.fence_proxies()
 
+    def compiled_heights(self) -> Sequence[int]:
+        """Those of `heights` that this call's tiles need. Few of them are under a third full."""
+        tallest = self.config.height
+        return [height for height in self.heights if tallest / 3 <= height <= tallest]
+
     def extents(self, work: Work) -> list[wgmma.Extent | None]:
         """For each slab, the least height that covers the rows; none past the last feature."""
-        heights = [height for height in self.heights if height <= self.config.height]
+        heights = self.compiled_heights()
         if len(heights) <= 1:
             return [None] * self.slabs
         inside = [self.feature(work, slab) < self.outputs for slab in range(self.slabs)]

@@ -110,9 +110,19 @@ def test_the_middling_heights_with_skewed_routing(tokens):
     assert_conforms(layer.with_ids(layer.routing.ids**2 // 32), backend="mosaic")
 
 
-@pytest.mark.parametrize("scheme", [None, "nvfp4", "mxfp4_w4a8", "fp8_channel"])
-def test_the_tallest_tiles_end_anywhere(scheme):
-    sizes = [1, 15, 16, 17, 32, 33, 49, 100, 161, 176, 177, 192, 193, 700]
+UP_TO_TALL = [1, 15, 16, 17, 32, 33, 49, 100, 161, 176, 177, 192, 193, 700]
+
+
+@pytest.mark.parametrize(
+    ("scheme", "sizes"),
+    [
+        *((scheme, UP_TO_TALL) for scheme in (None, "nvfp4", "mxfp4_w4a8", "fp8_channel")),
+        ("fp8_block", [*UP_TO_TALL, 1100]),  # The backward pass cuts such groups anew.
+        ("int4_w4a16", [1, 8, 24, 25, 32, 33, 40, 41, 48, 49, 56, 57, 65, 2, 3]),
+        ("nvfp4", [8, 9, 16, 17, 24, 25, 33, *[1] * 7]),
+    ],
+)
+def test_tiles_end_anywhere(scheme, sizes):
     ids = np.random.default_rng(0).permutation(np.arange(len(sizes)).repeat(sizes))
     layer = big_layer(len(ids), 2440, 2568, len(sizes), 1)
     x, routing, experts = layer.with_ids(ids[:, None].astype(np.int32))

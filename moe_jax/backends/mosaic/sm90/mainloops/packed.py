@@ -19,11 +19,13 @@ from moe_jax.backends.mosaic.sm90.mainloops.mixed_input import TMA_ALIGNMENT, Mi
 from moe_jax.backends.mosaic.sm90.pipeline import PerStage, Work
 from moe_jax.backends.mosaic.sm90.primitives.fragments import broadcast, load_along
 from moe_jax.backends.mosaic.sm90.primitives.unpack import is_fp4, unpack_e4m3_scales, unpack_slab
+from moe_jax.backends.mosaic.sm90.primitives.wgmma import WIDTH_STEP
 from moe_jax.backends.mosaic.sm90.ring import Fill
 from moe_jax.quant.blocks import pad_to_blocks
 from moe_jax.quant.packing import TILE
 
 _PACKED_ROWS = TILE[0]  # The features whose codes are packed together.
+_WORTH_A_BRANCH = 20  # The rows that the usual tile need not multiply.
 LONG_K = 4096  # With a shorter one, the deepest steps leave too few to overlap their loads.
 
 
@@ -54,6 +56,14 @@ class PackedMainloop(MixedInputMainloop):
         group = self.weights.quantized.block[1]
         unit = group // width if width < group < inputs else 1
         return next((n for n in counts if pl.cdiv(inputs, width) % n == 0 == n % unit), 2)
+
+    def compiled_heights(self) -> Sequence[int]:
+        """Short 16-bit tiles save power by following their rows closely, if they have room."""
+        height, step = self.config.height, WIDTH_STEP
+        spare = height - self.rows.size / self.weights.experts
+        if height <= SLAB and spare >= _WORTH_A_BRANCH and self.row_dtype.itemsize == 2:
+            return range(max(step, height - 5 * step), height + 1, step)
+        return super().compiled_heights()
 
     @property
     def depth(self) -> int:
