@@ -8,7 +8,6 @@ there a thread sums several pieces of 8 columns, and visits only the slots that 
 """
 
 import math
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
@@ -59,8 +58,11 @@ def weighted_sum(
 
         @ptx.when(token < tokens)  # Only now, so that all the loads are in flight together.
         def _store() -> None:
-            words = _sum_words(loads, factors, flags, answers.dtype)
-            vectors.store(refs.out_gmem, token, column, True, words)
+            totals = [jnp.int32(0)] * grid.columns
+            # By selection, since a skipped slot's weight or answer may be NaN.
+            for factor, words, flag in zip(factors, loads, flags, strict=True):
+                totals = vectors.add_scaled(totals, factor, words, flag, answers.dtype)
+            vectors.store(refs.out_gmem, token, column, True, vectors.narrow(totals, answers.dtype))
 
     is_sorted = not isinstance(order.schedule, SlotSchedule)
     refs = _Refs(
@@ -97,10 +99,10 @@ def sparse_sum(
                 vectors.load(refs.answers_gmem, row, at, True, last_use=True) for at in columns
             ]
             factor = jnp.float32(1) if weights is None else refs.slot_weights_gmem[slot]
-            values = [it for words in loads for word in words for it in vectors.widen(word, dtype)]
-            return left & (left - 1), [a + factor * b for a, b in zip(totals, values, strict=True)]
+            words = [word for own in loads for word in own]
+            return left & (left - 1), vectors.add_scaled(totals, factor, words, True, dtype)
 
-        count, zeros = ptx.count_bits(choices), [jnp.float32(0)] * (8 * pieces)
+        count, zeros = ptx.count_bits(choices), [jnp.int32(0)] * (grid.columns * pieces)
         _, totals = jax.lax.fori_loop(0, count, add_next, (choices, zeros))
 
         @ptx.when((token < tokens) & (count >= (0 if clears else 1)))
@@ -122,18 +124,3 @@ def _find_answer(refs: _Refs, order: Order, slot: Scalar) -> tuple[Scalar, Array
         row = refs.slot_rows_gmem[slot]
         return row, row < order.slot_rows.size
     return slot, is_routed(refs.ids_gmem[slot], len(order.bounds) - 1)
-
-
-def _sum_words(
-    loads: list[list[Scalar]], factors: list[Array], flags: Sequence[Array], dtype: jnp.dtype
-) -> list[Scalar]:
-    """The sum of the flagged loads times their factors, as pairs of 16-bit floats again."""
-    totals = [jnp.float32(0)] * (2 * vectors.WORDS)
-    for words, factor, flag in zip(loads, factors, flags, strict=True):
-        values = [value for word in words for value in vectors.widen(word, dtype)]
-        # By selection, since a skipped slot's weight or answer may be NaN.
-        totals = [
-            jnp.where(flag, total + factor * value, total)
-            for total, value in zip(totals, values, strict=True)
-        ]
-    return vectors.narrow(totals, dtype)

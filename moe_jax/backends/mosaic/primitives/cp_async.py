@@ -61,19 +61,19 @@ def copy_rows(
     source_bytes = itemsize * source_gmem.shape[1]
     # The swizzle permutes the pieces of each line.
     target = line_address(lines_smem, stage, top + line) + (piece ^ rem(line, 8)) * _PIECE
-    copy = f"""{{
+    locate = f"""
         .reg .pred no_row, zero;
         .reg .u64 from;
         setp.lt.s32 no_row, $1, 0;
         setp.ge.or.s32 zero, $2, {source_bytes}, no_row;
         cvta.to.global.u64 from, $3;
         mad.wide.u32 from, $2, 1, from;
-        mad.wide.u32 from, $1, {source_bytes}, from;
-        {"" if pad else "@!no_row"} cp.async.cg.shared.global.L2::256B [$0], [from], {_PIECE}, zero;
-    }}"""
+        mad.wide.u32 from, $1, {source_bytes}, from;"""
+    copy = f"{'' if pad else '@!no_row'} cp.async.cg.shared.global.L2::256B"
     byte = itemsize * column + piece * _PIECE
     for index, row in enumerate(rows):
-        ptx.asm(copy, target + index * _PASS * LINE, row, byte, address_of=source_gmem)
+        text = f"{{ {locate} {copy} [$0 + {index * _PASS * LINE}], [from], {_PIECE}, zero; }}"
+        ptx.asm(text, target, row, byte, address_of=source_gmem)
 
 
 def find_words(index_of: Callable[[Scalar], Scalar], count: int) -> list[Scalar]:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import jax.experimental.mosaic.gpu as mgpu
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
@@ -108,9 +109,11 @@ def cta_index() -> Scalar:
 
 def as_integer(value: Scalar | int) -> Scalar:
     """A truth value is not cast: to lower that, Mosaic asks a new ptxas process for its version."""
-    if jnp.result_type(value) == jnp.bool:
-        return lax.select(value, jnp.int32(1), jnp.int32(0))
-    return jnp.int32(value)
+    if isinstance(value, int):
+        return np.int32(value)  # type: ignore[return-value]  # Far quicker to trace than an array.
+    if value.dtype == jnp.bool:
+        return lax.select(value, np.int32(1), np.int32(0))
+    return lax.convert_element_type(value, jnp.int32)
 
 
 def cond(condition: Scalar, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> Any:
@@ -170,15 +173,15 @@ def fence_proxies() -> None:
 
 def div(a: Scalar, b: Scalar | int) -> Scalar:
     """`a // b` where neither is negative, without the instructions that round down."""
-    return lax.div(a, jnp.int32(b))
+    return lax.div(a, as_integer(b))
 
 
 def rem(a: Scalar, b: Scalar | int) -> Scalar:
-    return lax.rem(a, jnp.int32(b))
+    return lax.rem(a, as_integer(b))
 
 
 def ceil_div(a: Scalar, b: Scalar | int) -> Scalar:
-    return div(a + b - 1, b)
+    return div(a + (b - 1), b)
 
 
 def count_bits(mask: Scalar) -> Scalar:

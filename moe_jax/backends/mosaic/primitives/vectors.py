@@ -4,13 +4,12 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.experimental import pallas as pl
 from jaxtyping import Array, Bool
 
 from moe_jax.backends.mosaic.primitives import ptx
 from moe_jax.backends.mosaic.primitives.ptx import WARPGROUP, Ref, Scalar, div, rem
-from moe_jax.backends.mosaic.primitives.warp import Real, from_bits, to_bits
+from moe_jax.backends.mosaic.primitives.warp import Real, to_bits
 
 BYTES = 16  # Of the widest load.
 WORDS = BYTES // 4
@@ -80,21 +79,32 @@ def store(matrix_gmem: Ref, row: Scalar, column: Scalar, when: Flag, words: list
     ptx.asm(text, *words, row, column, when, address_of=matrix_gmem, writes=True)
 
 
-def widen(word: Scalar, dtype: jnp.dtype) -> list[Real]:
-    """The two 16-bit floats in a word."""
-    if dtype == jnp.bfloat16:  # The upper half of a float32.
-        return [from_bits(word << 16), from_bits(word & -(2**16))]
-    halves = (
-        lax.bitcast_convert_type(bits.astype(jnp.int16), dtype) for bits in (word, word >> 16)
-    )
-    return [half.astype(jnp.float32) for half in halves]
+def add_scaled(
+    totals: list[Scalar], factor: Real, words: list[Scalar], when: Flag, dtype: jnp.dtype
+) -> list[Scalar]:
+    """`totals` plus, `when` so, a multiple of the 16-bit floats in `words`.
+
+    The totals are the bits of float32s, two for each word.
+    """
+    count = len(totals)
+    text = ["{ .reg .pred wanted; .reg .b16 half<2>; .reg .b32 value;"]
+    text += [f"setp.ne.s32 wanted, ${2 * count}, 0;"]
+    for i in range(count):
+        word = f"${2 * count + 2 + i // 2}"
+        if dtype == jnp.bfloat16:  # The upper half of a float32.
+            text += [f"and.b32 value, {word}, -65536;" if i % 2 else f"shl.b32 value, {word}, 16;"]
+        else:
+            text += [f"mov.b32 {{half0, half1}}, {word}; cvt.f32.f16 value, half{i % 2};"]
+        text += [f"fma.rn.f32 value, ${2 * count + 1}, value, ${count + i};"]
+        text += [f"selp.b32 ${i}, value, ${count + i}, wanted;"]
+    return ptx.asm("\n".join([*text, "}"]), *totals, when, to_bits(factor), *words, results=count)
 
 
-def narrow(values: list[Real], dtype: jnp.dtype) -> list[Scalar]:
-    """The words that hold these floats in pairs, rounded to 16 bits."""
+def narrow(totals: list[Scalar], dtype: jnp.dtype) -> list[Scalar]:
+    """The words that hold such totals in pairs, rounded to 16 bits."""
     text = f"cvt.rn.{ptx.TYPES[dtype.name]}x2.f32 $0, $1, $2;"
-    pairs = zip(values[::2], values[1::2], strict=True)
-    return [ptx.pure_asm(text, to_bits(high), to_bits(low)) for low, high in pairs]
+    pairs = zip(totals[::2], totals[1::2], strict=True)
+    return [ptx.pure_asm(text, high, low) for low, high in pairs]
 
 
 def _locate(matrix_gmem: Ref, first: int) -> str:

@@ -22,13 +22,8 @@ from moe_jax.backends.mosaic.schedule.work_tiles import WorkTile
 from moe_jax.backends.mosaic.sm90.low_rank import operand_stages
 from moe_jax.backends.mosaic.sm90.mainloop import AccOf, Mainloop
 from moe_jax.backends.mosaic.sm90.pipeline import Work
-from moe_jax.backends.mosaic.sm90.primitives import interleaved
-from moe_jax.backends.mosaic.sm90.primitives.fragments import (
-    Acc,
-    load_transposed,
-    store_transposed,
-    store_transposed_wide,
-)
+from moe_jax.backends.mosaic.sm90.primitives.columns import Columns, find_columns
+from moe_jax.backends.mosaic.sm90.primitives.fragments import Acc
 
 Target = tuple[Ref, tuple[Any, ...]]  # An output [n, ...], and a piece's index on its other axes.
 
@@ -58,34 +53,28 @@ class Pieces(NamedTuple):
     def first_line(self, consumer: Scalar | int, piece: int) -> Scalar | int:
         return consumer * self.lines + piece * self.height * self.halves
 
-    def window(self, work: Work, stage: Scalar, piece: int, top: Any = 0, height: int = 0) -> Ref:
-        """Where the consumer's registers go: a whole piece, or `height` lines from its `top`."""
-        lines = pl.ds(self.first_line(work.consumer, piece) + top, height or self.height)
+    def window(self, work: Work, stage: Scalar, piece: int) -> Ref:
+        """A piece, for the consumer's registers."""
+        lines = pl.ds(self.first_line(work.consumer, piece), self.height)
         return work.pipe.lines.results_smem.at[stage, lines]
 
-    def write(
-        self, work: Work, stage: Scalar, pieces: Iterable[Array], top: Any = 0, *, transpose: bool
-    ) -> None:
-        """Round each piece to the results' dtype, and write it from its `top`-th line on."""
-        lines = work.pipe.lines
+    def write(self, work: Work, stage: Scalar, pieces: Iterable[Array]) -> None:
+        """Round each piece to the results' dtype, and write it as it is."""
         for piece, values in enumerate(pieces):
-            values = values.astype(lines.results_smem.dtype)
-            if not transpose:
-                self.window(work, stage, piece, top, len(values))[...] = values
-                continue
-            first = self.first_line(work.consumer, piece) + top
-            if self.halves == 2:
-                store_transposed_wide(values, lines, stage, first, self.height, self.is_interleaved)
-            elif self.is_interleaved:
-                interleaved.store(values, lines, stage, first)
-            else:
-                store_transposed(values, lines, stage, first)
+            window = self.window(work, stage, piece)
+            window[...] = values.astype(window.dtype)
 
-    def read(self, work: Work, at: "Slice", piece: int) -> Float[Array, "64 rows"]:
-        """A slice's lines of a piece of 16-bit floats, transposed."""
-        load = interleaved.load if self.is_interleaved else load_transposed
-        first = self.first_line(work.consumer, piece) + at.line
-        return load(work.pipe.lines, at.stage, first, int(at.rows.size))
+    def columns(self, work: Work, stage: Scalar, top: Scalar | int = 0) -> Columns:
+        """For pieces that are transposed: the way to each one's lines from its `top`-th on."""
+        first, gap = self.first_line(work.consumer, 0) + top, self.height * (self.halves - 1)
+        return find_columns(work.pipe.lines, stage, first, self.is_interleaved, gap)
+
+    def write_columns(self, columns: Columns, pieces: Iterable[Array], below: int = 0) -> None:
+        for piece, values in enumerate(pieces):
+            columns.store(values, piece * self.height * self.halves + below)
+
+    def read_columns(self, at: "Slice", piece: int) -> Float[Array, "64 rows"]:
+        return at.columns.load(int(at.rows.size), piece * self.height)
 
     def store(
         self,
@@ -134,6 +123,7 @@ class Slice(NamedTuple):
     rows: pl.Slice
     stage: Scalar  # Their store stage.
     line: Scalar | int  # Their first in each of its pieces.
+    columns: Columns  # From that line on.
     acc_of: Callable[[int], Acc]  # Given a slab.
 
 
@@ -147,17 +137,18 @@ class Chunks(NamedTuple):
         return ceil_div(tile.rows, self.pieces.height)
 
     def write(
-        self, work: Work, stage: Scalar, pieces_of: Callable[[slice, Scalar], Iterable[Array]]
+        self, work: Work, stage: Scalar, pieces_of: Callable[[slice], Iterable[Array]]
     ) -> None:
-        """Write `pieces_of(rows, store stage)` for each slice of the chunks that the tile needs."""
+        """Write `pieces_of(rows)` for each slice of the chunks that the tile needs."""
         chunk, height = self.pieces.height, self.mainloop.config.height
 
         def one_chunk(index: int) -> None:
             with store_stage(work, stage, operand_stages(self.mainloop, work.tile) + index) as ours:
                 start, stop = index * chunk, min((index + 1) * chunk, height)
+                columns = self.pieces.columns(work, ours)
                 for row in range(start, stop, SLICE):
-                    values = pieces_of(slice(row, min(row + SLICE, stop)), ours)
-                    self.pieces.write(work, ours, values, row - start, transpose=True)
+                    values = pieces_of(slice(row, min(row + SLICE, stop)))
+                    self.pieces.write_columns(columns, values, row - start)
 
         for index in range(pl.cdiv(height, chunk)):
             ptx.when(index * chunk < work.tile.rows)(functools.partial(one_chunk, index))
@@ -180,8 +171,8 @@ class Chunks(NamedTuple):
 
         def one_slice(ours: Scalar, line: Any, row: Any) -> None:
             own = functools.partial(_rows_of_slab, acc_of, looped, row)
-            values = pieces_of(Slice(pl.ds(row, size), ours, line, own))
-            self.pieces.write(work, ours, values, line, transpose=True)
+            at = Slice(pl.ds(row, size), ours, line, self.pieces.columns(work, ours, line), own)
+            self.pieces.write_columns(at.columns, pieces_of(at))
 
         if before:
             with store_stage(work, stage, first) as ours:

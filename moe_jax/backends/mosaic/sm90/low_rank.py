@@ -28,7 +28,8 @@ from moe_jax.backends.mosaic.schedule.work_tiles import WorkTile
 from moe_jax.backends.mosaic.sm90.mainloop import AccOf, GemmRefs, Mainloop
 from moe_jax.backends.mosaic.sm90.pipeline import Work
 from moe_jax.backends.mosaic.sm90.primitives import interleaved, wgmma
-from moe_jax.backends.mosaic.sm90.primitives.fragments import WARP_ROWS, Acc, store_in_quarters
+from moe_jax.backends.mosaic.sm90.primitives.columns import store_in_quarters
+from moe_jax.backends.mosaic.sm90.primitives.fragments import WARP_ROWS, Acc
 from moe_jax.backends.mosaic.sm90.primitives.wgmma import Operand
 from moe_jax.backends.mosaic.sm90.ring import Release
 from moe_jax.quant.blocks import pad_to_blocks

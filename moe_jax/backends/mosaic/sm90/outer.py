@@ -119,9 +119,11 @@ def run_outer(
         for index, (acc, half) in enumerate(itertools.product(accs, range(per_slab))):
             with store_stage(work, stage, operands.k_steps(work.tile) + index) as ours:
                 starts = [(half * strips + strip) * width for strip in range(strips)]
-                pieces.write(
-                    work, ours, [acc[:, i : i + width] for i in starts], transpose=transpose
-                )
+                values = [acc[:, i : i + width] for i in starts]
+                if transpose:
+                    pieces.write_columns(pieces.columns(work, ours), values)
+                else:
+                    pieces.write(work, ours, values)
 
     def store(refs: _Refs, work: Work, index: Scalar, stage: Scalar) -> None:
         corner, slab, half = corner_of(work), div(index, per_slab), rem(index, per_slab)

@@ -148,7 +148,7 @@ def run_pipeline(
             queue = (
                 in_even_rounds(count, ctas) if tickets is None else by_ticket(count, ctas, tickets)
             )
-            warpgroup.for_each_tile(functools.partial(warpgroup.store, config.consumers), queue)
+            warpgroup.schedule(config.consumers, queue)
             _await_all(pipe.mail)
 
         @ptx.when(index < config.consumers)
@@ -196,45 +196,50 @@ def _allocate(
 
 @dataclasses.dataclass(frozen=True)
 class _Warpgroup(Generic[Refs]):
-    """The loop over the mail that all roles run, and the producer's and the scheduler's parts."""
+    """The loops over the mail, and the producer's and the scheduler's parts in them."""
 
     program: Program[Refs]
     refs: Refs
     pipe: Pipe
     index: Scalar
 
-    def for_each_tile(
-        self, do: Callable[[Work, Scalar], None], queue: Queue | None = None
-    ) -> WorkTile:
-        """Call `do(work, stage)` for each tile in the mail, and give the last.
-
-        Given a `queue`, post its next tile in each emptied mailbox.
-        """
-        program, pipe, mail = self.program, self.pipe, self.pipe.mail
-
-        def has_tile(mailbox: Scalar) -> Scalar:
-            mail.await_full(mailbox)
-            return pipe.mail_smem[mailbox, WorkTile._fields.index("column")] != _NO_MORE
-
-        def reopen(mailbox: Scalar, number: Scalar) -> Scalar:
-            mail.release(mailbox)
-            return number if queue is None else self._post(queue, mailbox, number)
+    def for_each_tile(self, do: Callable[[Work, Scalar], None]) -> WorkTile:
+        """Call `do(work, stage)` for each tile in the mail, and give the last."""
+        mail, first = self.pipe.mail, jnp.int32(0)
 
         def one_tile(state: tuple[Any, ...]) -> tuple[Any, ...]:
-            _, mailbox, stage, number, _ = state
-            tile = WorkTile(*(pipe.mail_smem[mailbox, i] for i in range(len(WorkTile._fields))))
-            tile = tile if program.rows is None else tile._replace(rows=jnp.int32(program.rows))
-            after = pipe.ring.after(stage, program.k_steps(tile) + program.store_stages(tile))
-            do(Work(pipe, tile, mailbox, self.index), stage)
-            number, mailbox = reopen(mailbox, number), mail.next(mailbox)
-            return has_tile(mailbox), mailbox, after, number, tile
+            _, mailbox, stage, _ = state
+            tile, stage = self._work_on(mailbox, stage, do)
+            mail.release(mailbox)
+            mailbox = mail.next(mailbox)
+            return self._has_tile(mailbox), mailbox, stage, tile
 
-        first = jnp.int32(0)
-        number = lax.fori_loop(0, mail.size, reopen, first if queue is None else queue.start)
-        start: tuple[Any, ...] = has_tile(first), first, first, number, _no_tile()
-        _, mailbox, _, _, tile = lax.while_loop(lambda state: state[0], one_tile, start)
+        pl.loop(0, mail.size)(mail.release)
+        start: tuple[Any, ...] = self._has_tile(first), first, first, _no_tile()
+        _, mailbox, _, tile = lax.while_loop(lambda state: state[0], one_tile, start)
         mail.release(mailbox)
         return tile
+
+    def schedule(self, consumers: int, queue: Queue) -> None:
+        """Store each tile in the mail, and post the queue's next one in its place.
+
+        The first rounds only post. A loop of their own would compile the posting twice.
+        """
+        mail, first = self.pipe.mail, jnp.int32(0)
+        store = functools.partial(self._store, consumers)
+
+        def one_round(state: tuple[Any, ...]) -> tuple[Any, ...]:
+            _, unposted, mailbox, stage, number = state
+            stage = ptx.cond(
+                unposted > 0, lambda: stage, lambda: self._work_on(mailbox, stage, store)[1]
+            )
+            mail.release(mailbox)
+            number, mailbox = self._post(queue, mailbox, number), mail.next(mailbox)
+            goes_on = ptx.cond(unposted > 1, lambda: unposted > 1, lambda: self._has_tile(mailbox))
+            return goes_on, unposted - 1, mailbox, stage, number
+
+        start: tuple[Any, ...] = first == 0, jnp.int32(mail.size), first, first, queue.start
+        mail.release(lax.while_loop(lambda state: state[0], one_round, start)[2])
 
     def produce(self, work: Work, stage: Scalar) -> None:
         """Load the operands, and then hand over the store stages as they come free."""
@@ -248,7 +253,22 @@ class _Warpgroup(Generic[Refs]):
         count = program.store_stages(work.tile)
         ring.produce(count, ring.after(stage, program.k_steps(work.tile)), fill)
 
-    def store(self, consumers: int, work: Work, stage: Scalar) -> None:
+    def _has_tile(self, mailbox: Scalar) -> Scalar:
+        self.pipe.mail.await_full(mailbox)
+        return self.pipe.mail_smem[mailbox, WorkTile._fields.index("column")] != _NO_MORE
+
+    def _work_on(
+        self, mailbox: Scalar, stage: Scalar, do: Callable[[Work, Scalar], None]
+    ) -> tuple[WorkTile, Scalar]:
+        """Gives the mailbox's tile, and the stage after its last."""
+        program, pipe = self.program, self.pipe
+        tile = WorkTile(*(pipe.mail_smem[mailbox, i] for i in range(len(WorkTile._fields))))
+        tile = tile if program.rows is None else tile._replace(rows=jnp.int32(program.rows))
+        after = pipe.ring.after(stage, program.k_steps(tile) + program.store_stages(tile))
+        do(Work(pipe, tile, mailbox, self.index), stage)
+        return tile, after
+
+    def _store(self, consumers: int, work: Work, stage: Scalar) -> None:
         """Send each store stage to global memory once it is written, and then free it."""
         program, ring = self.program, self.pipe.ring
 
@@ -280,13 +300,12 @@ class _Warpgroup(Generic[Refs]):
             pipe.mail.await_empty(mailbox)
             number = queue.after(last, pipe.mail_smem.at[mailbox, pl.ds(MAIL_HEADER - 1, 1)])
 
-            @ptx.when(number < queue.stop)
-            def _tile() -> None:
+            def post_tile() -> None:
                 tile = self.program.locate(self.refs, number)
                 write(tile)
                 self.program.annotate(self.refs, Work(pipe, tile, mailbox, self.index))
 
-            ptx.when(number >= queue.stop)(lambda: write(_no_tile()))
+            ptx.cond(number < queue.stop, post_tile, lambda: write(_no_tile()))
             plgpu.barrier_arrive(pipe.mail.full.at[mailbox])
             return number
 

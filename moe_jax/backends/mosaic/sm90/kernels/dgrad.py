@@ -84,7 +84,7 @@ def dgrad_act(
             slot_weights, terms = read_by_row(refs.rows.slot_weights_smem, work, at.rows), []
             for slab in range(mainloop.slabs):
                 da, first = at.acc_of(slab), slab * per_slab
-                h = [pieces.read(work, at, first + i) for i in range(parts)]
+                h = [pieces.read_columns(at, first + i) for i in range(parts)]
                 h = [part.astype(jnp.float32) for part in h]
                 as_read = functools.partial(_as_read, mainloop, refs.epilogue, work, slab, at.rows)
                 dh, dw, scaled = differentiate(options, h, slot_weights, da, as_read)

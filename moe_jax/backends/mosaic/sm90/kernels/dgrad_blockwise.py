@@ -164,7 +164,7 @@ class _Steps:
         dh, dw, scaled = differentiate(self.options, h, slot_weights, da, as_read)
         *dh, dw = self._inside(work, slab, [*dh, dw])
         results = [*(part * sizes for part in dh), scaled][: self.pieces.number]
-        self.pieces.write(work, stage, results, transpose=False)
+        self.pieces.write(work, stage, results)
         waiting = [part.astype(self.mainloop.dtype) for part in dh]
         return lax.optimization_barrier(waiting), dw.sum(axis=1)
 

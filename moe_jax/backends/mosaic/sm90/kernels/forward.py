@@ -53,7 +53,7 @@ def gemm_act(
     def compute(refs: GemmRefs[Any, _Refs], work: Work, stage: Scalar) -> None:
         acc_of = _multiply_and_add_bias(mainloop, refs, work, stage)
 
-        def pieces_of(rows: slice, _: Scalar) -> list[Array]:
+        def pieces_of(rows: slice) -> list[Array]:
             hidden = inputs = acc_of(rows)
             if mainloop.rows.slot_weights is not None:
                 slot_weights = read_by_row(refs.rows.slot_weights_smem, work, rows)
@@ -87,7 +87,7 @@ def gemm(
     def compute(refs: GemmRefs[Any, _Refs], work: Work, stage: Scalar) -> None:
         acc_of = _multiply_and_add_bias(mainloop, refs, work, stage)
 
-        def pieces_of(rows: slice, _: Scalar) -> list[Array]:
+        def pieces_of(rows: slice) -> list[Array]:
             return acc_of(rows) if scale == 1 else [scale * acc for acc in acc_of(rows)]
 
         chunks.write(work, stage, pieces_of)

@@ -74,7 +74,7 @@ def gemm_act(
             if kept:
                 floats = hidden[index::outs] * keep_hidden + slabs[-1:] * keep_unrounded
                 with store_stage(work, stage, first + index) as ours:
-                    pieces.write(for_kept(work), ours, floats, transpose=False)
+                    pieces.write(for_kept(work), ours, floats)
         for index in range(per_part):
             block = jnp.concatenate(slabs[2 * index : 2 * index + 2], axis=1)
             values, scales = quantize_block(block, mainloop.row_dtype)
@@ -137,7 +137,7 @@ def gemm(mainloop: BlockwiseMainloop, bias: Bias) -> Float[Array, "n parts*N"]:
         for index in range(mainloop.blocks):
             with store_stage(work, stage, operand_stages(mainloop, work.tile) + index) as ours:
                 block = slabs[index * pieces.number :][: pieces.number]
-                pieces.write(work, ours, block, transpose=False)
+                pieces.write(work, ours, block)
 
     def store(refs: GemmRefs[Any, _Refs], work: Work, index: Scalar, stage: Scalar) -> None:
         of_part = functools.partial(columns_of, refs.epilogue.out_gmem, div(index, per_part))

@@ -107,8 +107,9 @@ def _multiply(
     config: TileConfig, refs: _Refs, work: Work, corner: Corner, stage: Scalar
 ) -> list[Acc]:
     offsets = [slab_offset(config, work, slab) for slab in range(config.slabs)]
-    columns = jnp.minimum(config.height, refs.source_gmem.shape[1] - corner.left)
-    widths = range(SLAB, config.height + 1, SLAB)
+    width = refs.source_gmem.shape[1]
+    columns = jnp.minimum(config.height, width - corner.left)
+    widths = sorted({(width + -width % SLAB) % config.height or config.height, config.height})
     inside = [corner.column + offset < refs.rows_gmem.shape[1] for offset in offsets]
     extents = [wgmma.Extent(widths, jnp.where(flag, columns, 0)) for flag in inside]
 

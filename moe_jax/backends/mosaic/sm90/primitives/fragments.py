@@ -1,4 +1,4 @@
-"""Values in wgmma's register layout, and their ways to and from shared memory.
+"""Values in wgmma's register layout: making them, and the vectors along their axes.
 
 A warp holds 16 of a fragment's 64 rows. Of every 8 columns, a thread holds two neighbours in two
 rows, 8 apart.
@@ -19,7 +19,7 @@ from jaxtyping import Array, Float, Float32, Shaped
 
 from moe_jax.backends.mosaic.primitives import ptx
 from moe_jax.backends.mosaic.primitives.ptx import SCALAR, WARPS, Ref, Scalar, rem
-from moe_jax.backends.mosaic.primitives.smem import LINE, SLAB, LineViews, line_address
+from moe_jax.backends.mosaic.primitives.smem import SLAB
 from moe_jax.compat import fragmented_array, interpreting, mgpu_utils
 
 Acc = Shaped[Array, "64 n"]  # An accumulator.
@@ -65,31 +65,6 @@ def load_by_warp(vector_of: Callable[[Scalar], Ref]) -> Float[Array, "64 n"]:
     return broadcast(vector, (SLAB, len(vector)), 1)
 
 
-def store_transposed(
-    values: Float[Array, "64 n"], lines: LineViews, stage: Scalar, first: Scalar | int
-) -> None:
-    """Write each column of 16-bit floats to a line of the stage, from the `first` on.
-
-    Pallas finds the same `stmatrix` instructions, but takes a second for each kernel to do so.
-    """
-    if interpreting():
-        lines.results_smem[stage, pl.ds(first, values.shape[1])] = values.T
-        return
-    _stmatrix(values, _row_of_square(lines, stage, first))
-
-
-def load_transposed(
-    lines: LineViews, stage: Scalar, first: Scalar | int, count: int
-) -> Float[Array, "64 count"]:
-    """The reverse of `store_transposed`."""
-    if interpreting():
-        return lines.results_smem[stage, pl.ds(first, count)].T
-    load = "ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {{$0, $1, $2, $3}}, [$4 + {}];"
-    source, tops = _row_of_square(lines, stage, first), range(0, count * LINE, 16 * LINE)
-    words = [word for top in tops for word in ptx.asm(load.format(top), source, results=4)]
-    return from_words(words, lines.results_smem.dtype)
-
-
 def from_words(words: list[Scalar], dtype: Any) -> Float[Array, "64 n"]:
     """The 16-bit floats whose pairs have these bits, by column and then by row."""
 
@@ -99,77 +74,6 @@ def from_words(words: list[Scalar], dtype: Any) -> Float[Array, "64 n"]:
 
     result = plgpu.ShapeDtypeStruct((SLAB, 4 * len(words)), dtype, plgpu.Layout.WGMMA)
     return plgpu.inline_mgpu(arg_types=([SCALAR] * len(words),), return_type=result)(emit)(words)
-
-
-def _row_of_square(lines: LineViews, stage: Scalar, first: Scalar | int) -> Scalar:
-    """The address that this lane gives `stmatrix` or `ldmatrix`, for 16 lines."""
-    thread = ptx.thread_index()
-    line, piece = (thread & 7) | ((thread >> 1) & 8), ((thread >> 3) & 1) | ((thread >> 4) & 6)
-    return line_address(lines.stores_smem, stage, first + line) + (piece ^ (thread & 7)) * 16
-
-
-def store_in_quarters(values: Float[Array, "64 16"], quarters_smem: Ref, index: Scalar) -> None:
-    """Write each warp's square, transposed, as 16 of the quarter lines `quarters_smem[index]`."""
-    if interpreting():
-        quarters_smem[index] = values.reshape(WARPS, WARP_ROWS, -1).mT.reshape(values.shape)
-        return
-    thread = ptx.thread_index()
-    line, piece = (thread & 7) | ((thread >> 1) & 56), ((thread >> 3) ^ (thread >> 2)) & 1
-    _stmatrix(values, line_address(quarters_smem, index, line) + piece * 16)
-
-
-def _stmatrix(values: Float[Array, "64 n"], target: Scalar) -> None:
-    """Each instruction moves four squares of 8×8, and each lane says where one row of them goes."""
-
-    def emit(_: Any, values: Any, target: Any) -> None:
-        i32 = ir.IntegerType.get_signless(32)
-        for index, squares in enumerate(values.registers.reshape(-1, 4)):
-            store = "stmatrix.sync.aligned.m8n8.x4.trans.shared.b16"
-            text = f"{store} [$0 + {16 * index * LINE}], {{$1, $2, $3, $4}};"
-            words = (mgpu_utils.bitcast(square, i32) for square in squares)
-            mgpu_utils.inline_ptx(
-                text, target.registers.item(), *words, has_side_effects=True, convergent=True
-            )
-
-    plgpu.inline_mgpu(arg_types=(plgpu.Layout.WGMMA, SCALAR))(emit)(values, target)
-
-
-def store_transposed_wide(
-    values: Float32[Array, "64 n"],
-    lines: LineViews,
-    stage: Scalar,
-    first: Scalar | int,
-    gap: int,
-    is_interleaved: bool,
-) -> None:
-    """Likewise for float32, of which a line holds 32. The other 32 go `gap` lines further on."""
-    if interpreting():
-        if is_interleaved:
-            values = values.reshape(WARPS, 2, -1, values.shape[1]).swapaxes(1, 2).reshape(SLAB, -1)
-        for half, part in enumerate(jnp.split(values, 2)):
-            lines.results_smem[stage, pl.ds(first + half * gap, values.shape[1])] = part.T
-        return
-    address, thread = line_address(lines.stores_smem, stage, first), ptx.thread_index()
-    quad, column = (thread >> 2) & 7, 2 * (thread & 3)
-    row = ((thread >> 1) & 16) | (2 * quad if is_interleaved else quad)
-    apart = 1 if is_interleaved else 8
-    address += ((thread >> 6) & 1) * gap * LINE + column * LINE + (row & 3) * 4
-    # For its two rows and its two columns. The swizzle sends a warp's 32 words to 32 banks.
-    targets = [
-        address + i * LINE + below % 4 * 4 + (((row >> 2) + below // 4) ^ (column + i)) * 16
-        for below in (0, apart)
-        for i in (0, 1)
-    ]
-
-    def emit(_: Any, values: Any, *targets: Any) -> None:
-        i32, places = ir.IntegerType.get_signless(32), ptx.registers_of(targets)
-        for eighth, pairs in enumerate(values.registers.reshape(-1, 2)):
-            words = [vector.extract(pair, [], [i]) for pair in pairs for i in (0, 1)]
-            for place, word in zip(places, words, strict=True):
-                text = f"st.shared.b32 [$0 + {8 * eighth * LINE}], $1;"
-                mgpu_utils.inline_ptx(text, place, arith.bitcast(i32, word), has_side_effects=True)
-
-    plgpu.inline_mgpu(arg_types=(plgpu.Layout.WGMMA, *[SCALAR] * 4))(emit)(values, *targets)
 
 
 def store_warp_sums(values: Float[Array, "64 n"], out_smem: Ref, first: Scalar | int) -> None:
