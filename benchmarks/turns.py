@@ -3,7 +3,8 @@
 Compiling is most of a comparison's wall time, and tracing holds the interpreter's lock: hence
 processes. None measures until all have compiled, so that a timing has the device and the host to
 itself. A process ends with its turn, which frees its memory. If a case hangs or faults the device,
-its process is killed and the job's remaining cases start afresh in another round.
+its process is killed and the job's remaining cases start afresh in another round. So does a job
+that found the device's memory taken while it compiled, unless all did.
 """
 
 import multiprocessing
@@ -16,7 +17,7 @@ from typing import Any, NamedTuple
 from benchmarks.contenders import Contender
 from moe_jax.bench.cases import Case
 from moe_jax.bench.output import end_on_ctrl_c
-from moe_jax.bench.results import Measurement, describe, versions
+from moe_jax.bench.results import OUT_OF_MEMORY, Measurement, describe, versions
 
 
 class Job(NamedTuple):
@@ -52,8 +53,10 @@ def take_turns(jobs: Sequence[Job], patience: Patience) -> Iterator[Ready | Meas
             deadline = time.monotonic() + patience.compiling
             for worker in workers:
                 yield from worker.await_compiling(deadline)
-            jobs = []
-            for worker in workers:
+            crowded = [it for it in workers if OUT_OF_MEMORY in (it.failure or "")]
+            postponed = crowded if len(crowded) < len(workers) else []
+            jobs = [it.job for it in postponed]
+            for worker in (it for it in workers if it not in postponed):
                 if left := (yield from worker.take_turn(patience.measuring)):
                     jobs.append(worker.job._replace(cases=left))
         finally:
@@ -67,22 +70,25 @@ class _Worker:
     def __init__(self, job: Job) -> None:
         spawn = multiprocessing.get_context("spawn")  # CUDA does not survive a fork.
         self.job, self.pending = job, list(job.cases)
+        self.failure: str | None = None  # Of compiling.
         self.pipe, theirs = spawn.Pipe()
         self.process = spawn.Process(target=_serve, args=(job, theirs))
         self.process.start()
         theirs.close()
 
-    def await_compiling(self, deadline: float) -> Iterator[Ready | Measured]:
+    def await_compiling(self, deadline: float) -> Iterator[Ready]:
         try:
             yield self._receive(max(0, deadline - time.monotonic()))
         except ChildProcessError as error:
-            failure = Measurement(failure=f"while compiling: {error}")
-            yield from (Measured(self.job.name, case, failure) for case in self.pending)
-            self.pending = []
+            self.failure = f"while compiling: {error}"
             self.stop()
 
     def take_turn(self, seconds: float) -> Generator[Measured, None, list[Case]]:
         """Returns the cases that were not reached."""
+        if self.failure:
+            failed = Measurement(failure=self.failure)
+            yield from (Measured(self.job.name, case, failed) for case in self.pending)
+            return []
         usable = True
         while self.pending and usable:
             case = self.pending.pop(0)

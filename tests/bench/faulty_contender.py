@@ -1,6 +1,7 @@
 """A contender that goes wrong in the way that its case's shape is named."""
 
 import os
+import pathlib
 import time
 
 from moe_jax.bench.results import Measurement
@@ -10,9 +11,17 @@ class Faulty:
     packages = ()
     device_is_lost = False
 
+    def __init__(self, folder="."):
+        self.tried = pathlib.Path(folder, "tried")
+
     def prepare(self, cases):
         if cases[0].shape.name == "does not compile":
             raise RuntimeError("no compiler")
+        if cases[0].shape.name == "never fits":
+            raise RuntimeError("CUDA out of memory")
+        if cases[0].shape.name == "fits later" and not self.tried.exists():
+            self.tried.touch()
+            raise RuntimeError("CUDA out of memory")
 
     def measure(self, case):
         self.use_device()

@@ -1,3 +1,4 @@
+import functools
 import os
 import zipfile
 from unittest import mock
@@ -40,6 +41,19 @@ def test_a_case_that_goes_wrong_loses_no_other():
         ("crashes", "the process ended with 7"),
         ("fine", 5),
         ("hangs", "timed out"),
+    ]
+
+
+def test_a_job_that_finds_the_memory_taken_compiles_again_when_others_have_ended(tmp_path):
+    build, names = functools.partial(Faulty, tmp_path), ("never fits", "fits later", "fine")
+    jobs = [Job("faulty", build, [Case(Shape(name, 1, 1, 1, 1), 5)]) for name in names]
+
+    events = [event for event in take_turns(jobs, Patience(60, 2)) if isinstance(event, Measured)]
+
+    assert [(e.case.shape.name, e.measurement.failure or e.measurement[0]) for e in events] == [
+        ("fine", 5),
+        ("fits later", 5),
+        ("never fits", "while compiling: RuntimeError: CUDA out of memory"),
     ]
 
 
