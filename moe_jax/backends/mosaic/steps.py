@@ -144,11 +144,12 @@ class MosaicSteps:
         low_rank: LowRank | None = None,
     ) -> Array:
         weights = as_weights(matrices, transpose=transpose, splits_k=True)
-        schedule, features = _schedule_for(order, weights.scheme), self.tiling.down_features
-        if weights.is_read_backwards:
+        if not weights.is_read_backwards:
+            schedule, features = _schedule_for(order, weights.scheme), self.tiling.down_features
+        elif _has_tall_groups(order):  # Taller, narrower tiles unpack each code half as often.
+            schedule, features = _with_height(order, TALLEST_TILE), WIDEST // 2
+        else:
             schedule, features = order.schedule, None
-            if _has_tall_groups(order):  # Such tiles unpack each code half as often.
-                schedule, features = _with_height(order, TALLEST_TILE), WIDEST // 2
         source = rows.rows if isinstance(rows, _Quantized) else rows
         mainloop = make_mainloop(
             Rows(source), weights, schedule, rows.dtype, features, low_rank=low_rank

@@ -50,8 +50,12 @@ class Pieces(NamedTuple):
         """For each consumer."""
         return self.number * self.height * self.halves
 
+    def offset(self, piece: int) -> int:
+        """Where a piece begins among a consumer's lines."""
+        return piece * self.height * self.halves
+
     def first_line(self, consumer: Scalar | int, piece: int) -> Scalar | int:
-        return consumer * self.lines + piece * self.height * self.halves
+        return consumer * self.lines + self.offset(piece)
 
     def window(self, work: Work, stage: Scalar, piece: int) -> Ref:
         """A piece, for the consumer's registers."""
@@ -71,10 +75,10 @@ class Pieces(NamedTuple):
 
     def write_columns(self, columns: Columns, pieces: Iterable[Array], below: int = 0) -> None:
         for piece, values in enumerate(pieces):
-            columns.store(values, piece * self.height * self.halves + below)
+            columns.store(values, self.offset(piece) + below)
 
     def read_columns(self, at: "Slice", piece: int) -> Float[Array, "64 rows"]:
-        return at.columns.load(int(at.rows.size), piece * self.height)
+        return at.columns.load(int(at.rows.size), self.offset(piece))
 
     def store(
         self,

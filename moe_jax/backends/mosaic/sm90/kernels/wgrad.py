@@ -109,7 +109,8 @@ def _multiply(
     offsets = [slab_offset(config, work, slab) for slab in range(config.slabs)]
     width = refs.source_gmem.shape[1]
     columns = jnp.minimum(config.height, width - corner.left)
-    widths = sorted({(width + -width % SLAB) % config.height or config.height, config.height})
+    last = (width - 1) % config.height + 1  # Only the last tile across can have fewer columns.
+    widths = sorted({pl.cdiv(last, SLAB) * SLAB, config.height})
     inside = [corner.column + offset < refs.rows_gmem.shape[1] for offset in offsets]
     extents = [wgmma.Extent(widths, jnp.where(flag, columns, 0)) for flag in inside]
 
