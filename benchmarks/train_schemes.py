@@ -23,14 +23,15 @@ from moe_jax.bench.results import versions
 from moe_jax.quant.schemes import SCHEMES
 from moe_jax.quant.trained import FP8_BACKWARD
 
-_SEEDS = (0, 1, 2)
 _UNSEEN_BATCHES = 64
 
 Curves = dict[str, Float[np.ndarray, "seeds steps"]]
 Served = dict[tuple[str, str], Float[np.ndarray, " seeds"]]  # By what it is trained and served in.
 
 
-def measure(backend: str, schemes: Sequence[str], steps: int, batch: int) -> tuple[Curves, Served]:
+def measure(
+    backend: str, schemes: Sequence[str], steps: int, batch: int, seeds: int
+) -> tuple[Curves, Served]:
     seen = lm.batches_of(lm.TRAINING_TEXT, steps, batch)
     unseen = lm.batches_of(lm.UNSEEN_TEXT, min(steps, _UNSEEN_BATCHES), batch)
     settings = [lm.Settings(backend, scheme) for scheme in (None, *schemes)]
@@ -39,7 +40,7 @@ def measure(backend: str, schemes: Sequence[str], steps: int, batch: int) -> tup
 
     curves, states, served = {}, {}, {}
     for name, train, serve in zip(("bf16", *schemes), trainers, servers, strict=True):
-        runs = [train(lm.initial_state(seed), seen) for seed in _SEEDS]
+        runs = [train(lm.initial_state(seed), seen) for seed in range(seeds)]
         states[name], curves[name] = [it[0] for it in runs], np.stack([it[1] for it in runs])
         for trained in dict.fromkeys(("bf16", name)):
             served[trained, name] = np.array([serve(state, unseen) for state in states[trained]])
@@ -61,6 +62,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     add("--schemes", nargs="+", choices=SCHEMES, default=usual, help="default: %(default)s")
     add("--backend", default="auto", help="default: %(default)s")
     add("--steps", type=positive, default=1000, help="default: %(default)s")
+    add("--seeds", type=positive, default=3, help="runs of each (default: %(default)s)")
     # With fewer than 32, an expert has too few rows for `mosaic` to sum its gradient in fp8.
     add("--batch", type=positive, default=32, help="sequences in a step (default: %(default)s)")
     output = output_argument(has_keys("device", "versions", "curves", "served"))
@@ -68,11 +70,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = parser.parse_args(argv)
 
     try:
-        curves, served = measure(args.backend, args.schemes, args.steps, args.batch)
+        curves, served = measure(args.backend, args.schemes, args.steps, args.batch, args.seeds)
     except ValueError as error:
         parser.error(str(error))
     rows = [[*key, *(f"{loss:.4f}" for loss in (*it, it.mean()))] for key, it in served.items()]
-    header = ["Trained in", "Served in", *(f"Seed {seed}" for seed in _SEEDS), "Mean"]
+    header = ["Trained in", "Served in", *(f"Seed {seed}" for seed in range(args.seeds)), "Mean"]
     print(markdown_table(header, rows))
     if args.out:
         document = {

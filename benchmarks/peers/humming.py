@@ -59,6 +59,7 @@ def _gemms(shape: Shape, scheme: str) -> list[_Gemm]:
         layer.load_from_tensors(codes)
         layer.transform()
         gemms.append(_Gemm(layer, exact))
+        torch.cuda.empty_cache()  # Others compile meanwhile, and need what quantising took.
     return gemms
 
 
