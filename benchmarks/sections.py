@@ -84,7 +84,7 @@ SECTIONS = {
     "other_schemes": Section(
         (SHAPES["gpt-oss-20b"],),
         (16, 1024, 8192),
-        ("fp8_tensor", "fp8_channel", "int8_w8a16", "mxfp4"),
+        ("fp8_tensor", "fp8_channel", "int8_w8a16", "mxfp4", "int4_w4a8"),
         peers=(),
     ),
     "shapes": Section(OTHER_SHAPES),
